@@ -1,0 +1,70 @@
+"""The shell that makes a rule a Lightning callback."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from lightning_gradguard.callback import SessionCallback
+from lightning_gradguard.observe.observations import Backward, Batch, Run, Window
+from lightning_gradguard.signals import Signal
+
+
+class Check(SessionCallback):
+    """Base class of every check. It works alone in ``Trainer(callbacks=...)`` or in ``GradGuard(extra_checks=...)``.
+
+    Subclassing is experimental: the methods below may change between releases. Override those that you need; each
+    yields what it has to say. If one raises, the check is switched off and training goes on.
+
+    Attributes:
+        codes: The codes of the symptoms that the check may report.
+
+    Example::
+
+        class HugeGradients(Check):
+            codes = ("huge-gradient",)
+
+            def examine(self, window):
+                names = window.parameters.select((window.norms > 1e3).any(axis=0))
+                if names:
+                    yield Symptom(code="huge-gradient", severity="warning", subjects=names,
+                                  message="the gradient of {subjects} is above 1000")
+    """
+
+    codes: ClassVar[tuple[str, ...]] = ()
+
+    def start(self, run: Run) -> None:
+        """Forget any earlier run. Raise ``SettingError`` here if a setting does not fit the model."""
+
+    def before_batch(self, batch: Batch) -> None:
+        """Prepare for a batch. Whatever is installed on the model belongs on ``batch.cleanup``."""
+
+    def after_backward(self, backward: Backward) -> Iterable[Signal]:
+        """Look at fresh gradients, before the optimizer uses them."""
+        return ()
+
+    def after_batch(self, batch: Batch) -> Iterable[Signal]:
+        """Work on what was captured. ``batch.cleanup`` has run."""
+        return ()
+
+    def examine(self, window: Window) -> Iterable[Signal]:
+        """Judge the steps since the last call."""
+        return ()
+
+    def progress(self) -> tuple[int, int]:
+        """How many steps the check has seen, and how many it needs before silence means anything."""
+        return 0, 0
+
+    def skipped(self) -> str:
+        """Why the check looked at nothing, for the summary; empty if it did look."""
+        return ""
+
+    def memory(self) -> dict[str, Any]:
+        """What a resumed run needs, in numbers, strings, lists and dicts."""
+        return {}
+
+    def recall(self, memory: dict[str, Any]) -> None:
+        """Take back what ``memory`` gave. Called after ``start``."""
+
+    def _checks(self) -> list[Check]:
+        return [self]

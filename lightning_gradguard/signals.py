@@ -1,0 +1,69 @@
+"""What a check may say. Diagnosis turns symptoms into findings; the rest goes straight to the report."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from lightning_gradguard.findings import Location, ProbeResult, Severity
+
+
+@dataclass(frozen=True, kw_only=True)
+class Symptom:
+    """Something that a check found wrong. Saying it again while it is open changes nothing.
+
+    Attributes:
+        code: One of the check's ``codes``.
+        severity: ``"info"``, ``"warning"`` or ``"error"``.
+        message: One lower-case line. ``{subjects}`` stands for the subjects that ``ignore`` leaves, and
+            ``{gets|get}`` for the word that fits one or several of them.
+        subjects: Dotted names of parameters or modules.
+        location: The line to blame.
+        label: What happens at that line.
+        hint: What to do.
+        notes: Further facts.
+        cause: Tells apart symptoms of one code and line that are different faults.
+        contained: The fault cannot explain trouble elsewhere, as an unused layer cannot explain a flat loss.
+    """
+
+    code: str
+    severity: Severity
+    message: str
+    subjects: Sequence[str] = ()
+    location: Location | None = None
+    label: str = ""
+    hint: str = ""
+    notes: Sequence[str] = ()
+    cause: str = ""
+    contained: bool = False
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """A symptom has stopped, for these subjects or, with none given, altogether."""
+
+    code: str
+    subjects: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Histogram:
+    """The finite values of one tensor, counted in buckets that end at ``edges``."""
+
+    name: str
+    minimum: float
+    maximum: float
+    total: float
+    total_of_squares: float
+    edges: Sequence[float]
+    counts: Sequence[float]
+
+
+@dataclass(frozen=True)
+class Curves:
+    """One point on each of several curves. Names carry no ``gradguard/`` prefix."""
+
+    values: Mapping[str, float]
+
+
+Signal = Symptom | Recovery | ProbeResult | Histogram | Curves

@@ -1,0 +1,96 @@
+"""Source files, read once and trusted only for code that they still compile to."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import os
+import tokenize
+import warnings
+from collections.abc import Iterator
+from functools import cached_property
+from types import CodeType
+
+_MAX_FILES = 256
+_snapshots: dict[str, SourceFile] = {}
+
+
+class SourceFile:
+    """The text of a file or notebook cell at one moment."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.on_disk = os.path.isfile(name)
+        self.lines = _read(name) if self.on_disk else linecache.getlines(name)
+
+    @cached_property
+    def tree(self) -> ast.Module | None:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return ast.parse("".join(self.lines))
+        except (SyntaxError, ValueError):
+            return None
+
+    @cached_property
+    def _compiled(self) -> dict[tuple[str, int], list[CodeType]]:
+        found: dict[tuple[str, int], list[CodeType]] = {}
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                module = compile("".join(self.lines), self.name, "exec", dont_inherit=True)
+        except (SyntaxError, ValueError):
+            return found
+        for code in _nested(module):
+            found.setdefault((code.co_name, code.co_firstlineno), []).append(code)
+        return found
+
+    def is_source_of(self, code: CodeType) -> bool:
+        if not self.on_disk:
+            return bool(self.lines)  # a cell gets a new name when it is edited
+        candidates = self._compiled.get((code.co_name, code.co_firstlineno), [])
+        if any(name.startswith("@py") for name in code.co_names + code.co_varnames):
+            return bool(candidates)  # pytest rewrote its asserts, so the bytecode cannot match
+        return any(_fingerprint(candidate) == _fingerprint(code) for candidate in candidates)
+
+
+def remember(name: str) -> None:
+    """Keep the file's present text, so that an edit during the run does not cost the excerpt."""
+    if name not in _snapshots and len(_snapshots) < _MAX_FILES:
+        _snapshots[name] = SourceFile(name)
+
+
+def source_of(code: CodeType) -> SourceFile | None:
+    """The text that ``code`` was compiled from, or None if it is gone."""
+    name = code.co_filename
+    known = _snapshots.get(name)
+    if known is not None and known.on_disk and known.is_source_of(code):
+        return known
+    current = SourceFile(name)
+    if not current.is_source_of(code):
+        return None
+    if len(_snapshots) >= _MAX_FILES:
+        del _snapshots[next(iter(_snapshots))]
+    _snapshots[name] = current
+    return current
+
+
+def _read(name: str) -> list[str]:
+    try:
+        with tokenize.open(name) as file:
+            return file.readlines()
+    except (OSError, SyntaxError, UnicodeDecodeError):
+        return []
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _fingerprint(code: CodeType) -> tuple[object, ...]:
+    constants = [value for value in code.co_consts if not isinstance(value, CodeType)]
+    positions = list(code.co_positions() if hasattr(code, "co_positions") else code.co_lines())
+    return code.co_code, code.co_names, code.co_varnames, constants, positions
