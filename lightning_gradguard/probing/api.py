@@ -1,0 +1,79 @@
+"""Probing without a Trainer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.autograd import Function
+
+from lightning_gradguard.findings import ProbeResult
+from lightning_gradguard.probing.calls import Call
+from lightning_gradguard.probing.limits import Budget, Inconclusive, reason_for
+from lightning_gradguard.probing.sandbox import plain_autograd
+from lightning_gradguard.probing.shrinking import is_expensive, smaller_calls
+from lightning_gradguard.probing.verdicts import Judgement, judge
+
+
+def probe(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> ProbeResult:
+    """Compare the backward of ``target(*args, **kwargs)`` with finite differences, on a float64 copy.
+
+    Every input and parameter that requires a gradient is checked. If none does, the floating-point inputs are.
+    The target, the arguments, their ``.grad`` and the random generators are left as they were.
+
+    Args:
+        target: A module, a function, a subclass of ``torch.autograd.Function`` or its ``apply``.
+        *args: The positional arguments to call it with, of any type and precision.
+        **kwargs: Its keyword arguments.
+
+    Returns:
+        The verdict and its reason. It is ``"inconclusive"`` if the target raises, or is too large or too slow.
+
+    Raises:
+        TypeError: If ``target`` cannot be called.
+
+    Example::
+
+        >>> import torch
+        >>> probe(torch.nn.Linear(4, 2), torch.randn(8, 4)).verdict
+        'passed'
+    """
+    if isinstance(target, type) and issubclass(target, Function):
+        target = target.apply
+    elif isinstance(target, Function):
+        target = type(target).apply
+    if isinstance(target, type) or not callable(target):
+        given = f"the class `{target.__name__}`" if isinstance(target, type) else f"a `{type(target).__name__}`"
+        raise TypeError(f"`probe` takes a module, a function or an `autograd.Function`, not {given}")
+    call = Call(target, args, kwargs, may_attach_inputs=True)
+    budget = Budget()
+    return result_of(call.name, investigate(call, budget), budget.seconds)
+
+
+def investigate(call: Call, budget: Budget, batch_size: int | None = None) -> Judgement:
+    """Probe a call, on a few samples if it is expensive and accepts them. Never raises for the target's sake."""
+    try:
+        with plain_autograd():
+            for smaller in smaller_calls(call, batch_size) if is_expensive(call) else ():
+                try:
+                    return judge(smaller, budget)
+                except Inconclusive:
+                    raise
+                except Exception:  # the guess at the batch axis was wrong
+                    continue
+            return judge(call, budget)
+    except Exception as error:
+        return Judgement("inconclusive", reason_for(error))
+
+
+def result_of(subject: str, judgement: Judgement, seconds: float) -> ProbeResult:
+    """Put a judgement into one sentence."""
+    places = []
+    if judgement.function:
+        places.append(f"in the backward of `{judgement.function}`")
+    if judgement.module:
+        places.append(f"{'called by' if judgement.function else 'in'} `{judgement.module}`")
+    if judgement.location:
+        places.append(f"at {judgement.location}")
+    reason = f"{judgement.reason} ({', '.join(places)})" if places else judgement.reason
+    return ProbeResult(subject=subject, verdict=judgement.verdict, reason=reason, seconds=seconds)

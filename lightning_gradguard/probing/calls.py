@@ -1,0 +1,63 @@
+"""A module or function together with the arguments to probe it at."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor, nn
+from torch.autograd import Function
+
+from lightning_gradguard.probing import internals
+from lightning_gradguard.probing.copying import Copier, Path
+
+
+@dataclass(frozen=True)
+class Call:
+    """``target(*args, **kwargs)``, not yet made.
+
+    Attributes:
+        may_attach_inputs: If nothing requires a gradient, check the floating-point inputs that can get one.
+    """
+
+    target: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    may_attach_inputs: bool = False
+
+    @property
+    def function(self) -> type[Function] | None:
+        """The custom Function, if the target is its ``apply``."""
+        owner = getattr(self.target, "__self__", None)
+        return owner if isinstance(owner, type) and issubclass(owner, Function) else None
+
+    @property
+    def name(self) -> str:
+        """The name of the target's class or function."""
+        named = self.function or internals.unwrapped(self.target)
+        return internals.written_name(getattr(named, "__name__", type(named).__name__))
+
+    def argument_names(self) -> list[str]:
+        """What the target calls each positional argument, or else its position."""
+        written: Any = self.function or internals.unwrapped(self.target)
+        if self.function or isinstance(written, nn.Module):
+            written = written.forward
+        try:
+            parameters = inspect.signature(written).parameters.values()
+        except (TypeError, ValueError):
+            return [str(index) for index in range(len(self.args))]
+        names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+        if self.function and self.function.setup_context is Function.setup_context:
+            names = names[1:]  # `ctx`
+        return [names[index] if index < len(names) else str(index) for index in range(len(self.args))]
+
+    def with_tensors(self, convert: Callable[[Tensor, Path], Tensor]) -> Call:
+        """The same target, with every tensor in the arguments converted."""
+        args, kwargs = Copier(convert).copy((self.args, self.kwargs))
+        return replace(self, args=args, kwargs=kwargs)
+
+    def snapshot(self) -> Call:
+        """The same call, safe from later changes to its arguments and free of their graph."""
+        return self.with_tensors(lambda tensor, _: tensor.detach().clone().requires_grad_(tensor.requires_grad))

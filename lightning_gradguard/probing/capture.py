@@ -1,0 +1,57 @@
+"""Takes the arguments that a module really gets in training."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_gradguard.probing import internals
+from lightning_gradguard.probing.calls import Call
+from lightning_gradguard.probing.copying import tensors_in
+from lightning_gradguard.probing.limits import Budget, reason_for
+from lightning_gradguard.probing.shrinking import smaller_calls
+
+
+class Capture:
+    """While entered, keeps a copy of the module's first call, or of its first with gradients enabled if one follows.
+
+    Attributes:
+        call: What was captured, if anything.
+        obstacle: Why a call could not be kept; empty if none was seen.
+    """
+
+    def __init__(self, module: nn.Module, max_elements: int, batch_size: int | None = None) -> None:
+        self.call: Call | None = None
+        self.obstacle = ""
+        self._module = module
+        self._max_elements = max_elements
+        self._batch_size = batch_size
+        self._settled = False
+
+    def __enter__(self) -> Capture:
+        self._handle = self._module.register_forward_pre_hook(self._keep, with_kwargs=True)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._handle.remove()
+
+    def _keep(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        # A deep copy of the module, made during the batch, carries this hook too.
+        if module is not self._module or self._settled or (self.call and not torch.is_grad_enabled()):
+            return
+        self._settled = torch.is_grad_enabled()
+        try:
+            with internals.unobserved(), torch.inference_mode(False):
+                call = Call(module, args, kwargs)
+                if _elements(call) > self._max_elements:
+                    call = next(smaller_calls(call, self._batch_size), call)
+                Budget(max_elements=self._max_elements).check_size(_elements(call))
+                self.call = call.snapshot()
+        except Exception as error:  # this runs inside the user's forward, which must go on
+            self.obstacle = reason_for(error)
+
+
+def _elements(call: Call) -> int:
+    return sum(tensor.numel() for tensor in tensors_in((call.args, call.kwargs)))

@@ -1,0 +1,169 @@
+"""A call seen as a function from a few float64 tensors to one flat vector."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_gradguard.probing import internals
+from lightning_gradguard.probing.calls import Call
+from lightning_gradguard.probing.copying import Copier, Path, tensors_in
+from lightning_gradguard.probing.graph import Graph, survey
+from lightning_gradguard.probing.limits import Budget, Inconclusive
+from lightning_gradguard.probing.precision import wide_copy
+from lightning_gradguard.probing.sandbox import sandbox
+
+Offsets = Mapping["Variable", Tensor]
+"""How far to move some variables from the values that they have in the call."""
+
+Observer = Callable[[Any], AbstractContextManager[Any]]
+"""Given the copied target, gives a context to run its forward in."""
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """An input or parameter whose gradient is checked."""
+
+    description: str
+    original: Tensor
+
+
+@dataclass(frozen=True)
+class Derivative:
+    """One forward and backward.
+
+    Attributes:
+        output: The flat output.
+        cotangent: The gradient that was sent into it.
+        gradients: What came back, for each variable that got something.
+        graph: What it came through.
+        rewritten: The parameters that the forward changed in place.
+    """
+
+    output: Tensor
+    cotangent: Tensor
+    gradients: dict[Variable, Tensor]
+    graph: Graph
+    rewritten: tuple[Variable, ...]
+
+
+class Experiment:
+    """Evaluates a call on a fresh float64 copy each time, so that no evaluation sees the state left by another."""
+
+    def __init__(self, call: Call, budget: Budget, observer: Observer = nullcontext) -> None:
+        self.call = call
+        self.budget = budget
+        self._observer = observer
+        self._argument_names = call.argument_names()
+        self.variables, detached_inputs = self._find_variables()
+        if not self.variables and call.may_attach_inputs and detached_inputs:
+            # Nobody asked for these gradients, so a backward that leaves one out, as for a label, is right to.
+            self.variables = detached_inputs
+            self.variables = list(self.derivative({}, torch.ones_like).gradients)
+        if not self.variables:
+            raise Inconclusive("none of its inputs and parameters requires a gradient")
+
+    def observed_by(self, observer: Observer) -> Experiment:
+        """The same experiment, over the same variables, with a context around every forward."""
+        twin = copy.copy(self)
+        twin._observer = observer
+        return twin
+
+    def output(self, offsets: Offsets) -> Tensor:
+        """Every differentiable output, as one real vector."""
+        with self._forward(offsets) as (output, _):
+            return output.detach()
+
+    def derivative(self, offsets: Offsets, choose_cotangent: Callable[[Tensor], Tensor]) -> Derivative:
+        with self._forward(offsets) as (output, leaves):
+            graph = survey(output)
+            rewritten = tuple(
+                variable
+                for variable, leaf in leaves.items()
+                if isinstance(leaf, nn.Parameter) and not torch.equal(leaf, _moved(variable, offsets))
+            )
+            cotangent = choose_cotangent(output.detach())
+            # A backward may change the gradient that it is given.
+            found = torch.autograd.grad(output, list(leaves.values()), cotangent.clone(), allow_unused=True)
+            gradients = {
+                variable: gradient.detach().to_dense().clone()
+                for variable, gradient in zip(leaves, found, strict=True)
+                if gradient is not None
+            }
+        return Derivative(output.detach(), cotangent, gradients, graph, rewritten)
+
+    @contextmanager
+    def _forward(self, offsets: Offsets) -> Iterator[tuple[Tensor, dict[Variable, Tensor]]]:
+        variables = {id(variable.original): variable for variable in self.variables}
+        leaves: dict[Variable, Tensor] = {}
+
+        def convert(tensor: Tensor, path: Path) -> Tensor:
+            variable = variables.get(id(tensor))
+            twin = wide_copy(tensor) if variable is None else _moved(variable, offsets)
+            if isinstance(tensor, nn.Parameter):
+                twin = nn.Parameter(twin, requires_grad=False)
+            if variable is not None:
+                leaves[variable] = twin.requires_grad_()
+                if not isinstance(twin, nn.Parameter):
+                    twin = twin.clone()  # a forward may work in place on its input, but not on a leaf
+            vars(twin).update(vars(tensor))
+            return twin
+
+        with sandbox(self.budget):
+            copier = Copier(convert, self.budget)
+            target, args, kwargs = copier.copy((self.call.target, self.call.args, self.call.kwargs))
+            with self._observer(target):
+                result = target(*args, **kwargs)
+            yield _flat(result), leaves
+
+    def _find_variables(self) -> tuple[list[Variable], list[Variable]]:
+        """Those that require a gradient, and the other floating-point inputs."""
+        variables: list[Variable] = []
+        detached_inputs: list[Variable] = []
+        elements = 0
+        role = "input"
+
+        def note(tensor: Tensor, path: Path) -> Tensor:
+            nonlocal elements
+            name = ".".join(path)
+            if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+                raise Inconclusive(f"`{name}` has no values yet")
+            if internals.is_wrapper_tensor(tensor):
+                raise Inconclusive(f"`{name}` is a `{type(tensor).__name__}`, which cannot be copied to float64")
+            elements += tensor.numel()
+            self.budget.check_size(elements)
+            # An attribute that is not a leaf is an activation left over from an earlier forward.
+            if tensor.requires_grad and tensor.numel() and (role == "input" or tensor.is_leaf):
+                variables.append(Variable(f"{role} `{name}`", tensor))
+            elif role == "input" and tensor.numel() and (tensor.is_floating_point() or tensor.is_complex()):
+                detached_inputs.append(Variable(f"{role} `{name}`", tensor))
+            return tensor
+
+        copier = Copier(note, self.budget)
+        for name, value in [*zip(self._argument_names, self.call.args, strict=True), *self.call.kwargs.items()]:
+            copier.copy(value, (name,))
+        role = "parameter"
+        copier.copy(self.call.target)
+        return variables, detached_inputs
+
+
+def _moved(variable: Variable, offsets: Offsets) -> Tensor:
+    values = wide_copy(variable.original)
+    return values.add_(offsets[variable]) if variable in offsets else values
+
+
+def _flat(result: Any) -> Tensor:
+    # A parameter is among the results only by way of some object that refers to the module.
+    found = tensors_in(result)
+    outputs = [tensor for tensor in found if tensor.grad_fn is not None] or [t for t in found if t.requires_grad]
+    if not outputs:
+        raise Inconclusive("it returns no tensor that requires a gradient")
+    dense = [tensor.to_dense().resolve_conj() for tensor in outputs]
+    real = [torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in dense]
+    return torch.cat([tensor.reshape(-1).to(real[0].device) for tensor in real])

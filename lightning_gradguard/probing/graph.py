@@ -1,0 +1,58 @@
+"""What the autograd graph of a forward is made of."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.autograd import Function
+from torch.autograd.graph import Node
+
+from lightning_gradguard.probing import internals
+
+# Operators of torch whose backward is, by design, not the derivative of their forward.
+_INEXACT_NODES = {
+    "CtcLoss": "the CTC loss, whose backward assumes normalised log-probabilities",
+    "FakeQuantize": "fake quantisation, whose backward passes straight through",
+    "FusedMovingAvgObsFq": "fake quantisation, whose backward passes straight through",
+    "NormalBackward": "`torch.normal`, which passes no gradient to its mean and deviation",
+}
+
+
+@dataclass(frozen=True)
+class Graph:
+    """The parts of a graph that can disagree with finite differences.
+
+    Attributes:
+        functions: The custom Functions in it.
+        inexact: Describes one of torch's deliberately inexact operators in it; empty if there is none.
+    """
+
+    functions: tuple[type[Function], ...]
+    inexact: str
+
+
+def survey(output: Tensor) -> Graph:
+    nodes = list(_nodes(output))
+    functions = dict.fromkeys(filter(None, map(internals.function_of, nodes)))
+    return Graph(tuple(functions), next(filter(None, map(_inexactness, nodes)), ""))
+
+
+def _nodes(output: Tensor) -> Iterator[Node]:
+    seen: set[Node] = set()
+    pending = [output.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            pending += [parent for parent, _ in node.next_functions]
+
+
+def _inexactness(node: Node) -> str:
+    if internals.function_of(node):
+        return ""
+    if option := internals.embedding_option(node):
+        return f"an embedding with `{option}`, which alters the gradient on purpose"
+    return next((text for part, text in _INEXACT_NODES.items() if part in node.name()), "")

@@ -1,0 +1,169 @@
+"""Decides what a comparison means. A mismatch is a failure only when no innocent cause is left."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from lightning_gradguard.findings import Location, Verdict
+from lightning_gradguard.probing import internals, patterns
+from lightning_gradguard.probing.calls import Call
+from lightning_gradguard.probing.differences import Agreement, Comparison
+from lightning_gradguard.probing.experiment import Experiment, Variable
+from lightning_gradguard.probing.limits import Budget, Inconclusive, OverBudget
+from lightning_gradguard.probing.parts import Part, parts_of
+from lightning_gradguard.probing.randomness import private_generator
+from lightning_gradguard.probing.stops import HeldStops
+from lightning_gradguard.source.locate import locate_function, locate_stack
+
+# Further wrong gradients add time, and nothing to the diagnosis.
+_WRONG_GRADIENTS_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """A verdict with all that is known about it.
+
+    Attributes:
+        verdict: ``"passed"``, ``"failed"`` or ``"inconclusive"``.
+        reason: Why, in a sentence.
+        module: The deepest submodule at fault, relative to the target; empty for the target itself.
+        function: The name of the custom Function at fault, if it is one.
+        location: The ``def`` line of its backward, or else of the failing forward.
+        deliberate: The backward differs from the derivative, in a way that is usually meant.
+    """
+
+    verdict: Verdict
+    reason: str
+    module: str = ""
+    function: str = ""
+    location: Location | None = None
+    deliberate: bool = False
+
+
+def judge(call: Call, budget: Budget, *, look_inside: bool = True) -> Judgement:
+    """Probe one call as it is.
+
+    Raises:
+        Inconclusive: If it is too large, too slow or cannot be compared. The target's own exceptions pass too.
+    """
+    experiment = Experiment(call, budget)
+    generator = private_generator()
+    comparison = Comparison(experiment, generator)
+    if comparison.agrees_jointly():
+        return _passed(experiment.variables)
+    if not _same(experiment.output({}), comparison.derivative.output):
+        raise Inconclusive("two forwards on the same input differ, so it has randomness or state that cannot be reset")
+    found = _compare_each(comparison, experiment.variables)
+    suspects = _having(found, Agreement.DISAGREES, Agreement.UNSTABLE)
+    if not suspects:
+        if not (checked := _having(found, Agreement.AGREES)):
+            raise Inconclusive("its gradients are zero here, or too small to measure against its output")
+        return _passed(checked)
+
+    # Kinks and ties do not survive jitter, nor stop-gradients being held still. A wrong backward survives both.
+    jittered = Comparison(experiment, generator, comparison.jitter())
+    found = _compare_each(jittered, experiment.variables)
+    if not _having(found, Agreement.DISAGREES, Agreement.UNSTABLE):
+        return _passed(experiment.variables, " next to the given values, which sit on a kink or tie")
+    stops = HeldStops()
+    held = _holding(stops, jittered, generator)
+    if held is not None:
+        found = _compare_each(held, experiment.variables)
+    if wrong := _having(found, Agreement.DISAGREES):
+        return _explain(held or jittered, experiment, wrong, look_inside)
+    if unstable := _having(found, Agreement.UNSTABLE):
+        raise Inconclusive(f"finite differences for {unstable[0].description} change with the step size")
+    location = locate_stack(stops.first_to_move or ())
+    where = f" at {location}" if location else ""
+    return _deliberate(f"it stops a gradient on purpose{where}; the rest agrees with finite differences")
+
+
+def _compare_each(comparison: Comparison, variables: Sequence[Variable]) -> dict[Variable, Agreement]:
+    found: dict[Variable, Agreement] = {}
+    for variable in variables:
+        found[variable] = comparison.compare(variable)
+        if len(_having(found, Agreement.DISAGREES)) == _WRONG_GRADIENTS_NAMED:
+            break
+    return found
+
+
+def _having(found: dict[Variable, Agreement], *agreements: Agreement) -> list[Variable]:
+    return [variable for variable, agreement in found.items() if agreement in agreements]
+
+
+def _holding(stops: HeldStops, free: Comparison, generator: torch.Generator) -> Comparison | None:
+    """A comparison with the stopped values held still, if there are any and holding them changes nothing else."""
+    experiment = free.experiment.observed_by(lambda _: stops)
+    experiment.output(free.origin)
+    if not stops.values:
+        return None
+    # A write through `.data` is lost when its target is replaced, and must not be excused by that.
+    before = free.derivative
+    after = experiment.derivative(free.origin, lambda _: before.cotangent)
+    unchanged = (
+        _same(before.output, after.output)
+        and before.gradients.keys() == after.gradients.keys()
+        and all(_same(gradient, after.gradients[variable]) for variable, gradient in before.gradients.items())
+    )
+    return Comparison(experiment, generator, free.origin) if unchanged else None
+
+
+def _explain(comparison: Comparison, experiment: Experiment, wrong: list[Variable], look_inside: bool) -> Judgement:
+    """Find the smallest part that has the mismatch, and take over its verdict."""
+    call, derivative = experiment.call, comparison.derivative
+    if look_inside and call.function is None:
+        parts = parts_of(experiment, comparison.origin, derivative.graph.functions)
+        if inherited := _judge_parts(parts, experiment.budget):
+            return inherited
+    if derivative.graph.inexact:
+        return _deliberate(f"it uses {derivative.graph.inexact}")
+    if derivative.rewritten:
+        return _deliberate(f"its forward rewrites {derivative.rewritten[0].description} in place")
+    for variable in wrong:
+        if reason := patterns.surrogate(comparison, variable):
+            return _deliberate(reason)
+    reason = "; ".join(patterns.describe(comparison, variable) for variable in wrong)
+    if call.function is None:
+        return Judgement("failed", reason, location=locate_function(getattr(call.target, "forward", call.target)))
+    location = locate_function(internals.backward_of(call.function))
+    return Judgement("failed", reason, function=call.name, location=location)
+
+
+def _judge_parts(parts: Sequence[Part], budget: Budget) -> Judgement | None:
+    excused: Judgement | None = None
+    for part in parts:
+        if excused and part.call.function is None:  # a module around an excused part shows the same mismatch
+            break
+        try:
+            judgement = judge(part.call, budget, look_inside=False)
+        except OverBudget:
+            raise
+        except Exception:  # a part that cannot be probed alone says nothing about the whole
+            continue
+        if judgement.verdict == "failed":
+            return replace(judgement, module=part.module)
+        if judgement.deliberate and excused is None:
+            name = part.call.name if part.call.function else part.module
+            excused = _deliberate(f"it calls `{name}`, and {judgement.reason}")
+    return excused
+
+
+def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Equal but for the order of additions, which varies on a GPU."""
+    if first.shape != second.shape:
+        return False
+    first, second = (tensor.nan_to_num(0.0, 0.0, 0.0) for tensor in (first, second))
+    return bool((first - second).abs().max() <= 1e-12 * first.abs().max())
+
+
+def _passed(variables: Sequence[Variable], remark: str = "") -> Judgement:
+    if len(variables) == 1:
+        return Judgement("passed", f"the gradient of {variables[0].description} agrees with finite differences{remark}")
+    return Judgement("passed", f"the gradients of {len(variables)} tensors agree with finite differences{remark}")
+
+
+def _deliberate(reason: str) -> Judgement:
+    return Judgement("inconclusive", reason, deliberate=True)
