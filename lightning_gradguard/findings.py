@@ -11,6 +11,15 @@ from typing import Any, Literal
 Severity = Literal["info", "warning", "error"]
 Verdict = Literal["passed", "failed", "inconclusive"]
 
+CODES = (
+    "constant-loss",
+    "no-gradient",
+    "zero-gradient",
+    "stale-weights",
+    "wrong-gradient",
+    "check-skipped",
+    "check-failed",
+)
 SEVERITY_RANK: dict[str, int] = {"info": 0, "warning": 1, "error": 2}
 
 
@@ -96,6 +105,20 @@ class ProbeResult:
 
     def __str__(self) -> str:
         return f"`{self.subject}` {self.verdict}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class CheckStatus:
+    """One line of the summary."""
+
+    check: str
+    outcome: Literal["passed", "found", "skipped", "too few steps"]
+    detail: str = ""
+
+    def __str__(self) -> str:
+        if self.outcome == "found":
+            return f"found {self.detail}"
+        return f"{self.outcome} ({self.detail})" if self.detail else self.outcome
 
 
 class GradGuardError(RuntimeError):

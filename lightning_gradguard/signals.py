@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lightning_gradguard.findings import Location, ProbeResult, Severity
@@ -24,6 +25,8 @@ class Symptom:
         notes: Further facts.
         cause: Tells apart symptoms of one code and line that are different faults.
         contained: The fault cannot explain trouble elsewhere, as an unused layer cannot explain a flat loss.
+        follows: The codes of findings that would explain this symptom, which then becomes a note on one of them.
+            ``"*"`` stands for any code.
     """
 
     code: str
@@ -36,6 +39,7 @@ class Symptom:
     notes: Sequence[str] = ()
     cause: str = ""
     contained: bool = False
+    follows: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -59,11 +63,17 @@ class Histogram:
     counts: Sequence[float]
 
 
-@dataclass(frozen=True)
-class Curves:
-    """One point on each of several curves. Names carry no ``gradguard/`` prefix."""
-
-    values: Mapping[str, float]
+Signal = Symptom | Recovery | ProbeResult | Histogram
 
 
-Signal = Symptom | Recovery | ProbeResult | Histogram | Curves
+def failure(part: str, error: BaseException) -> Symptom:
+    """What to say when a part of GradGuard raised."""
+    return Symptom(
+        code="check-failed",
+        severity="warning",
+        message=f"`{part}` raised {type(error).__name__} and is switched off; training goes on",
+        subjects=[part],
+        notes=["".join(traceback.format_exception(error)).rstrip()],
+        cause=part,
+        contained=True,
+    )

@@ -68,3 +68,6 @@ class Check(SessionCallback):
 
     def _checks(self) -> list[Check]:
         return [self]
+
+    def _defines(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Check, method) or method in vars(self)

@@ -71,3 +71,8 @@ def current_stack() -> Stack:
 def user_frame(stack: Stack) -> Frame | None:
     """The innermost frame outside installed packages."""
     return next((frame for frame in stack if origin_of(frame.code.co_filename) == "user"), None)
+
+
+def is_users_class(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return origin_of(file) == "user" if file else kind.__module__ == "__main__"

@@ -1,0 +1,63 @@
+"""PyTorch Lightning callbacks that say why a model does not learn, and on which line."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_gradguard.checks.base import Check
+    from lightning_gradguard.checks.constant_loss import ConstantLoss
+    from lightning_gradguard.checks.gradcheck import GradCheck
+    from lightning_gradguard.checks.histograms import GradientHistograms
+    from lightning_gradguard.checks.missing_gradients import MissingGradients
+    from lightning_gradguard.checks.stale_weights import StaleWeights
+    from lightning_gradguard.findings import Finding, GradGuardError, Location, ProbeResult
+    from lightning_gradguard.guard import GradGuard
+    from lightning_gradguard.probing.api import probe
+    from lightning_gradguard.signals import Recovery, Symptom
+
+__all__ = [
+    "Check",
+    "ConstantLoss",
+    "Finding",
+    "GradCheck",
+    "GradGuard",
+    "GradGuardError",
+    "GradientHistograms",
+    "Location",
+    "MissingGradients",
+    "ProbeResult",
+    "Recovery",
+    "StaleWeights",
+    "Symptom",
+    "probe",
+]
+
+# Imported on first use, so that reading a report needs neither torch nor Lightning.
+_HOMES = {
+    "Check": "checks.base",
+    "ConstantLoss": "checks.constant_loss",
+    "Finding": "findings",
+    "GradCheck": "checks.gradcheck",
+    "GradGuard": "guard",
+    "GradGuardError": "findings",
+    "GradientHistograms": "checks.histograms",
+    "Location": "findings",
+    "MissingGradients": "checks.missing_gradients",
+    "ProbeResult": "findings",
+    "Recovery": "signals",
+    "StaleWeights": "checks.stale_weights",
+    "Symptom": "signals",
+    "probe": "probing.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""One file per check: observations in, symptoms out."""

@@ -1,0 +1,101 @@
+"""All checks behind one callback."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal
+
+from lightning_gradguard import ignore as ignoring
+from lightning_gradguard.callback import SessionCallback
+from lightning_gradguard.checks.base import Check
+from lightning_gradguard.checks.constant_loss import ConstantLoss
+from lightning_gradguard.checks.gradcheck import GradCheck
+from lightning_gradguard.checks.histograms import GradientHistograms
+from lightning_gradguard.checks.missing_gradients import MissingGradients
+from lightning_gradguard.checks.stale_weights import StaleWeights
+from lightning_gradguard.findings import CODES
+from lightning_gradguard.options import Options
+from lightning_gradguard.panel import reject_duplicates
+from lightning_gradguard.settings import SettingError, one_of, positive_int
+
+
+class GradGuard(SessionCallback):
+    """Says why a model does not learn. It only watches: training stays bit-identical.
+
+    Each check is ``True`` for its defaults, ``False`` for off, or a configured instance.
+
+    Args:
+        constant_loss: Reports a loss that does not move.
+        missing_gradients: Reports parameters whose gradient is None or zero.
+        stale_weights: Reports parameters that get a gradient but no update.
+        gradcheck: Compares backward passes with float64 finite differences.
+        histograms: Logs gradient histograms.
+        extra_checks: Your own checks.
+        ignore: Findings to drop: a code, a glob over module and parameter names, or ``code:glob``.
+        action: What a finding does besides being reported: nothing, end training, or raise ``GradGuardError``.
+        action_on: The lowest severity that triggers ``action``.
+        every_n_steps: How often gradients are read.
+
+    Raises:
+        ValueError: If a setting is wrong. The message names it.
+
+    Example::
+
+        from lightning import Trainer
+        from lightning_gradguard import GradGuard
+
+        guard = GradGuard(ignore="teacher", action="stop")
+        trainer = Trainer(callbacks=[guard])
+    """
+
+    def __init__(
+        self,
+        *,
+        constant_loss: ConstantLoss | bool = True,
+        missing_gradients: MissingGradients | bool = True,
+        stale_weights: StaleWeights | bool = True,
+        gradcheck: GradCheck | bool = True,
+        histograms: GradientHistograms | bool = True,
+        extra_checks: Sequence[Check] = (),
+        ignore: str | Sequence[str] = (),
+        action: Literal["warn", "stop", "raise"] = "warn",
+        action_on: Literal["error", "warning"] = "error",
+        every_n_steps: int = 1,
+    ) -> None:
+        self._members = [
+            *_built_in("constant_loss", constant_loss, ConstantLoss),
+            *_built_in("missing_gradients", missing_gradients, MissingGradients),
+            *_built_in("stale_weights", stale_weights, StaleWeights),
+            *_built_in("gradcheck", gradcheck, GradCheck),
+            *_built_in("histograms", histograms, GradientHistograms),
+            *_extra(extra_checks),
+        ]
+        reject_duplicates(self._members)
+        one_of("action", action, ("warn", "stop", "raise"))
+        one_of("action_on", action_on, ("error", "warning"))
+        codes = dict.fromkeys([*CODES, *(code for check in self._members for code in check.codes)])
+        self._options = Options(
+            ignore=ignoring.parse(ignore, codes),
+            action=action,
+            action_on=action_on,
+            every_n_steps=positive_int("every_n_steps", every_n_steps),
+        )
+
+    def _checks(self) -> list[Check]:
+        return self._members
+
+
+def _built_in(name: str, value: object, kind: type[Check]) -> list[Check]:
+    if isinstance(value, bool):
+        return [kind()] if value else []
+    if not isinstance(value, kind):
+        raise SettingError(f"`{name}` must be True, False or a `{kind.__name__}(...)`, not {value!r}")
+    return [value]
+
+
+def _extra(checks: object) -> list[Check]:
+    listed = list(checks) if isinstance(checks, list | tuple) else [checks]
+    for check in listed:
+        if not isinstance(check, Check):
+            raise SettingError(f"`extra_checks` takes instances of `Check`, not {check!r}")
+    return listed

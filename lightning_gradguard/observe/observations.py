@@ -1,0 +1,213 @@
+"""What checks are given: plain records of a run, a batch, a backward pass and a window of steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lightning_gradguard.names import clean
+from lightning_gradguard.observe.parameters import Parameters
+from lightning_gradguard.signals import Histogram
+from lightning_gradguard.source.frames import Stack
+
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+NO_GRADIENT = -1.0
+"""In place of a norm: the parameter requires a gradient and its ``.grad`` is None."""
+FROZEN = -2.0
+"""In place of a norm: the parameter requires no gradient."""
+
+
+@dataclass
+class Run:
+    """One call of ``fit``, and the requests that checks make of the observer.
+
+    Attributes:
+        module: The LightningModule.
+        manual: Whether it uses manual optimization.
+        takes_histograms: Whether any logger would keep a histogram.
+        monitor: Set by a check: the logged name or metric to put in ``Window.losses`` instead of the loss.
+    """
+
+    module: nn.Module
+    manual: bool = False
+    takes_histograms: bool = False
+    monitor: str | Metric | None = None
+
+    def modules(self) -> dict[str, nn.Module]:
+        """Submodules by name; the root is ``""``. A wrapper gives way to the module that it wraps."""
+        return {clean(name): module for name, module in self.module.named_modules()}
+
+    @property
+    def compiled(self) -> bool:
+        """Whether the module or a part of it went through ``torch.compile``."""
+        return getattr(self.module, "_compiler_ctx", None) is not None or any(
+            "_orig_mod" in module._modules
+            or getattr(module, "_compiled_call_impl", None) is not None
+            or hasattr(module.forward, "_torchdynamo_orig_callable")
+            for module in self.module.modules()
+        )
+
+
+@dataclass
+class Batch:
+    """A training batch.
+
+    Attributes:
+        step: Its place on the axis of Lightning's logged scalars.
+        data: What ``training_step`` receives.
+        cleanup: Closed when the batch ends, however it ends.
+    """
+
+    run: Run
+    step: int
+    data: Any
+    cleanup: ExitStack = field(default_factory=ExitStack)
+
+    @cached_property
+    def size(self) -> int | None:
+        """The length of its first tensor."""
+        lengths: list[int] = []
+        apply_to_collection(self.data, Tensor, lambda tensor: lengths.extend(tensor.shape[:1]), allow_frozen=True)
+        return lengths[0] if lengths else None
+
+    def eager(self) -> None:
+        """Run this batch uncompiled, so that hooks fire."""
+        self.cleanup.enter_context(torch.compiler.set_stance("force_eager"))
+
+
+@dataclass
+class Backward:
+    """Fresh gradients, before any clipping.
+
+    Attributes:
+        norms: One L2 norm per parameter, free of loss scaling, or ``NO_GRADIENT`` or ``FROZEN``.
+        histograms: Counts the unscaled gradients of the parameters at the given indices.
+    """
+
+    batch: Batch
+    parameters: Parameters
+    norms: Floats
+    histograms: Callable[[Sequence[int]], list[Histogram]]
+
+
+@dataclass
+class Rate:
+    """The learning rate of one parameter group.
+
+    Attributes:
+        configured: The rate that the optimizer was built with.
+        recent: The last three distinct values, the present one last.
+        peak: The highest value so far.
+        since: The step at which it took the present value.
+    """
+
+    configured: float
+    recent: list[float]
+    peak: float
+    since: int
+
+    @property
+    def value(self) -> float:
+        return self.recent[-1]
+
+    @property
+    def rising(self) -> bool:
+        """Whether the last change was up to a new peak, as in a warm-up."""
+        return len(self.recent) > 1 and self.value >= self.peak
+
+
+@dataclass
+class OptimizerState:
+    """An optimizer at the end of a window.
+
+    Attributes:
+        name: The name of its class.
+        managed: Whether ``configure_optimizers`` returned it.
+        members: Which of the window's parameters it holds.
+        groups: The indices of each group's parameters, and the group's rate.
+        strangers: How many tensors it holds that are not in the model.
+        last_step: When it last stepped, if ever.
+        stepped_at: Where an optimizer that Lightning does not manage was stepped.
+        scheduler: The name of its scheduler's class, if it has one.
+        scheduler_steps: How often the scheduler has advanced.
+        scheduler_per_epoch: Whether Lightning advances the scheduler only once an epoch.
+    """
+
+    name: str
+    managed: bool
+    members: Mask
+    groups: list[tuple[list[int], Rate]]
+    strangers: int
+    last_step: int | None
+    stepped_at: Stack = ()
+    scheduler: str = ""
+    scheduler_steps: int = 0
+    scheduler_per_epoch: bool = False
+
+
+@dataclass
+class Window:
+    """The steps since the last window. Arrays have one row per reading and one column per parameter.
+
+    Attributes:
+        step: The last step in the window.
+        steps: The step of each row.
+        spans: How many batches each row stands for; more than one under accumulation or ``every_n_steps``.
+        norms: As ``Backward.norms``; the largest, where a batch had several backward passes.
+        idle: How many batches had no backward pass.
+        losses: The loss of each batch that had one, or the monitored values.
+        loss_steps: The step of each loss.
+        loss_name: The logged name that the losses come from, if they were not returned.
+        moved: The weights differ from those of the last window.
+        still: The weights are proven identical to those of the last window.
+        applied: The gradient norms as one optimizer step found them; NaN where no step was inspected.
+        update_ratios: The size of that step's update relative to the weights, from a sample.
+        loss_scale: The scaler's factor, if there is one.
+        final: Training has ended.
+    """
+
+    run: Run
+    step: int
+    parameters: Parameters
+    steps: NDArray[np.int64]
+    spans: Floats
+    norms: Floats
+    idle: int
+    losses: Floats
+    loss_steps: NDArray[np.int64]
+    loss_name: str
+    moved: Mask
+    still: Mask
+    applied: Floats
+    update_ratios: Floats
+    optimizers: list[OptimizerState]
+    loss_scale: float | None = None
+    final: bool = False
+
+    @cached_property
+    def held(self) -> Mask:
+        """The parameters that some optimizer holds."""
+        held = np.zeros(len(self.parameters), dtype=bool)
+        for optimizer in self.optimizers:
+            held |= optimizer.members
+        return held
+
+    @cached_property
+    def relative_sizes(self) -> Floats:
+        """Each gradient's root mean square as a share of its row's largest; NaN where there is no finite one."""
+        finite = np.isfinite(self.norms) & (self.norms >= 0)
+        sizes = np.where(finite, self.norms, 0) / np.sqrt(np.maximum(self.parameters.sizes, 1))
+        largest = (sizes * self.held).max(axis=1, keepdims=True, initial=0)
+        return np.where(finite, sizes / np.where(largest > 0, largest, 1), np.nan)

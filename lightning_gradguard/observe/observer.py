@@ -1,0 +1,174 @@
+"""Turns Lightning's hooks into batches, backward passes and windows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_gradguard.observe import buckets, internals
+from lightning_gradguard.observe.losses import LossCollector
+from lightning_gradguard.observe.numerics import gradient_norms
+from lightning_gradguard.observe.observations import FROZEN, Backward, Batch, Floats, Mask, Run, Window
+from lightning_gradguard.observe.optimizers import Guarded, OptimizerWatch
+from lightning_gradguard.observe.parameters import Parameters, realign
+from lightning_gradguard.observe.schedule import Schedule
+from lightning_gradguard.observe.unregistered import find_unregistered
+from lightning_gradguard.observe.weights import Movement
+from lightning_gradguard.signals import Histogram
+
+_MAX_SEARCH_INTERVAL = 500
+
+
+class Observer:
+    """Reads each gradient once per step, for all checks.
+
+    Args:
+        trainer: The running Trainer.
+        run: What checks know of it.
+        every_n_steps: How often gradients are read.
+        on_backward: Told of each reading.
+        guarded: Runs the work that optimizers' hooks start.
+    """
+
+    def __init__(
+        self, trainer: Trainer, run: Run, every_n_steps: int, on_backward: Callable[[Backward], None], guarded: Guarded
+    ) -> None:
+        self.run = run
+        self.schedule = Schedule(every_n_steps)
+        self.parameters = Parameters(run.module)
+        self.step = internals.logging_step(trainer)
+        self._trainer = trainer
+        self._on_backward = on_backward
+        self._batch: Batch | None = None
+        self._losses = LossCollector(trainer, run)
+        self._optimizers = OptimizerWatch(guarded, self._before_update)
+        self._movement = Movement()
+        self._unregistered: dict[str, Tensor] = {}
+        self._next_search = 1
+        self._unread_backward = False
+        self._loss_scale: float | None = None
+        self._row: Floats | None = None
+        self._rows: list[tuple[int, int, Floats]] = []
+        self._idle = 0
+        self._moved_and_still: tuple[Mask, Mask] | None = None
+
+    def begin_batch(self, data: Any) -> Batch:
+        self.release()
+        self.step = internals.logging_step(self._trainer)
+        self.schedule.advance(self.step, internals.accumulates(self._trainer))
+        batch = self._batch = Batch(self.run, self.step, data)
+        self._row = None
+        # By hand, optimizers may step only on batches that are never read.
+        may_inspect = self.schedule.reading or self.run.manual
+        self._optimizers.watch(batch.cleanup, self._trainer.optimizers, self.step, may_inspect)
+        return batch
+
+    def before_backward(self, loss: Tensor) -> None:
+        if self.run.manual:
+            self._losses.note_backward(loss, internals.loss_scale(self._trainer))
+
+    def after_backward(self) -> None:
+        self._unread_backward = True
+        if self.schedule.reading:
+            self._read()
+
+    def before_optimizer_step(self) -> None:
+        """The last batch of an accumulation may have returned None, leaving the others' gradients unread."""
+        if self._row is None and self._unread_backward and self.schedule.reading and not self.run.manual:
+            self._read()
+
+    def end_batch(self, outputs: Any) -> Batch | None:
+        batch = self._batch
+        if self._row is None and self.run.manual:
+            self._read_if_any(self.parameters.tensors)
+        self.release()
+        self._losses.note_batch(self.step, outputs, self.schedule.closing)
+        if not self.schedule.reading:
+            self._unread_backward &= self._trainer.accumulate_grad_batches > 1
+        elif self._row is None:
+            self._idle += self.schedule.span
+        self._keep_row()
+        return batch
+
+    def release(self) -> None:
+        """Remove everything that was installed for the present batch."""
+        batch, self._batch = self._batch, None
+        if batch is not None:
+            batch.cleanup.close()
+
+    def close_window(self, final: bool = False) -> Window:
+        self._keep_row()
+        rows, self._rows = self._rows, []
+        idle, self._idle = self._idle, 0
+        unknown = np.zeros(len(self.parameters), dtype=bool)
+        (moved, still), self._moved_and_still = self._moved_and_still or (unknown, unknown), None
+        loss_steps, losses = self._losses.take()
+        applied, update_ratios = self._optimizers.take_inspections(self.parameters)
+        return Window(
+            run=self.run,
+            step=self.step,
+            parameters=self.parameters,
+            steps=np.array([step for step, _, _ in rows], dtype=np.int64),
+            spans=np.array([span for _, span, _ in rows], dtype=np.float64),
+            norms=np.array([norms for _, _, norms in rows]).reshape(len(rows), len(self.parameters)),
+            idle=idle,
+            losses=losses,
+            loss_steps=loss_steps,
+            loss_name=self._losses.name,
+            moved=moved,
+            still=still,
+            applied=applied,
+            update_ratios=update_ratios,
+            optimizers=self._optimizers.states(self.parameters, self._trainer.lr_scheduler_configs),
+            loss_scale=self._loss_scale,
+            final=final,
+        )
+
+    def _keep_row(self) -> None:
+        if self._row is not None:
+            self._rows.append((self.step, self.schedule.span, self._row))
+            self._row = None
+
+    def _before_update(self, optimizer: Optimizer) -> None:
+        """A direct ``loss.backward()`` calls no hook of Lightning's, so its gradients first show here."""
+        if self.run.manual:
+            tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+            indices = [self.parameters.index[id(tensor)] for tensor in tensors if id(tensor) in self.parameters.index]
+            if self._row is None or not (self._row[indices] >= 0).any():
+                self._read_if_any([self.parameters.tensors[index] for index in indices])
+
+    def _read_if_any(self, tensors: Sequence[Tensor]) -> None:
+        if self.schedule.reading and any(tensor.grad is not None for tensor in tensors):
+            self._read()
+
+    def _read(self) -> None:
+        if self._batch is None:
+            return
+        if self._row is None and self.schedule.closing:
+            self._refresh_parameters()
+            # Taken here, these are the weights that the forward pass used, whatever overwrote them before it.
+            self._moved_and_still = self._movement.measure(self.parameters)
+        scale = internals.loss_scale(self._trainer)
+        norms, factor = gradient_norms(self.parameters.tensors, scale)
+        self._loss_scale = None if scale is None else factor
+        self._row = norms if self._row is None else np.maximum(self._row, norms)
+        self._unread_backward = False
+        self._on_backward(Backward(self._batch, self.parameters, norms, self._histograms))
+
+    def _histograms(self, indices: Sequence[int]) -> list[Histogram]:
+        named = ((self.parameters.names[index], self.parameters.tensors[index].grad) for index in indices)
+        return buckets.histograms({name: grad for name, grad in named if grad is not None}, self._loss_scale or 1.0)
+
+    def _refresh_parameters(self) -> None:
+        if self.schedule.batches >= self._next_search:
+            self._next_search = min(2 * self.schedule.batches, self.schedule.batches + _MAX_SEARCH_INTERVAL)
+            self._unregistered = find_unregistered(self.run.module)
+        old, new = self.parameters, Parameters(self.run.module, self._unregistered)
+        if not new.same_as(old):
+            self._rows = [(step, span, realign(row, old.names, new.names, FROZEN)) for step, span, row in self._rows]
+            self.parameters = new

@@ -1,0 +1,175 @@
+"""Follows every optimizer that steps during a batch, whether Lightning knows of it or not."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from lightning_gradguard.observe.numerics import gradient_norms
+from lightning_gradguard.observe.observations import Floats, OptimizerState, Rate
+from lightning_gradguard.observe.parameters import Parameters
+from lightning_gradguard.observe.weights import WeightSample
+from lightning_gradguard.source.frames import Stack, current_stack
+
+Guarded = Callable[..., None]
+"""Calls a function with arguments and keeps its exceptions from the user's code."""
+
+
+@dataclass
+class _Record:
+    """What is known of one optimizer."""
+
+    inspect_next: bool = False
+    last_step: int | None = None
+    stepped_at: Stack = ()
+    rates: list[Rate] = field(default_factory=list)
+    before: tuple[list[Tensor], Floats, WeightSample] | None = None
+
+
+class OptimizerWatch:
+    """Notes each step and its rates, and inspects one step of each optimizer per window.
+
+    Args:
+        guarded: Runs the work of the hooks.
+        before_update: Told of an optimizer that is about to use its gradients.
+    """
+
+    def __init__(self, guarded: Guarded, before_update: Callable[[Optimizer], None]) -> None:
+        self._guarded = guarded
+        self._before_update = before_update
+        self._records: WeakKeyDictionary[Optimizer, _Record] = WeakKeyDictionary()
+        self._inspected: dict[int, tuple[float, float]] = {}
+        self._managed: Sequence[Optimizer] = ()
+        self._thread = 0
+        self._step = 0
+        self._may_inspect = False
+
+    def watch(self, cleanup: ExitStack, managed: Sequence[Optimizer], step: int, may_inspect: bool) -> None:
+        """Watch until ``cleanup`` closes."""
+        self._managed, self._step, self._may_inspect = managed, step, may_inspect
+        self._thread = threading.get_ident()
+        cleanup.callback(register_optimizer_step_pre_hook(self._pre_hook).remove)
+        cleanup.callback(register_optimizer_step_post_hook(self._post_hook).remove)
+
+    def states(self, parameters: Parameters, schedulers: Sequence[Any]) -> list[OptimizerState]:
+        """Describe the optimizers, given Lightning's scheduler configurations."""
+        optimizers = dict.fromkeys([*self._managed, *self._records])
+        return [self._state(optimizer, parameters, schedulers) for optimizer in optimizers]
+
+    def take_inspections(self, parameters: Parameters) -> tuple[Floats, Floats]:
+        """The gradient norms that the inspected steps found, and their update ratios."""
+        unknown = (math.nan, math.nan)
+        table = np.array([self._inspected.get(id(tensor), unknown) for tensor in parameters.tensors]).reshape(-1, 2)
+        self._inspected = {}
+        for record in self._records.values():
+            record.inspect_next = True
+        return table[:, 0], table[:, 1]
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _pre_hook(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if threading.get_ident() != self._thread:
+            return None
+        closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            self._guarded(self._gradients_ready, optimizer)
+            return None
+        record = self._records.get(optimizer)
+        if record is not None and not (record.inspect_next and self._may_inspect):
+            return None
+
+        # Lightning computes and clips the gradients inside the closure.
+        def observed_closure(*arguments: Any, **keywords: Any) -> Any:
+            loss = closure(*arguments, **keywords)
+            self._guarded(self._gradients_ready, optimizer)
+            return loss
+
+        if kwargs.get("closure") is closure:
+            return args, {**kwargs, "closure": observed_closure}
+        return (args[0], observed_closure, *args[2:]), kwargs
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _post_hook(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if threading.get_ident() == self._thread:
+            self._guarded(self._stepped, optimizer)
+
+    def _record(self, optimizer: Optimizer) -> _Record:
+        record = self._records.get(optimizer)
+        if record is None:
+            # An inner loop may build an optimizer for every batch, so only those that last are inspected.
+            managed = optimizer in self._managed
+            record = _Record(inspect_next=managed, stepped_at=() if managed else current_stack())
+            self._records[optimizer] = record
+        return record
+
+    def _gradients_ready(self, optimizer: Optimizer) -> None:
+        self._before_update(optimizer)
+        record = self._record(optimizer)
+        if record.inspect_next and self._may_inspect:
+            record.inspect_next = False
+            tensors = [tensor for tensor in _tensors(optimizer) if tensor.requires_grad and not is_lazy(tensor)]
+            record.before = tensors, gradient_norms(tensors)[0], WeightSample(tensors)
+
+    def _stepped(self, optimizer: Optimizer) -> None:
+        record = self._record(optimizer)
+        record.last_step = self._step
+        self._note_rates(optimizer, record, read_tensors=record.before is not None)
+        if record.before is not None:
+            (tensors, norms, sample), record.before = record.before, None
+            ratios = WeightSample(tensors).change_since(sample)
+            for tensor, norm, ratio in zip(tensors, norms.tolist(), ratios.tolist(), strict=True):
+                # Of two optimizers that share a parameter, the one that found a gradient counts.
+                self._inspected[id(tensor)] = max((norm, ratio), self._inspected.get(id(tensor), (-math.inf, 0.0)))
+
+    def _note_rates(self, optimizer: Optimizer, record: _Record, read_tensors: bool) -> None:
+        for index, group in enumerate(optimizer.param_groups):
+            value = group.get("lr")
+            if index == len(record.rates):
+                first = math.nan if value is None else float(value)
+                record.rates.append(Rate(float(group.get("initial_lr") or first), [first], first, self._step))
+            elif value is not None and (read_tensors or not isinstance(value, Tensor)):
+                rate, value = record.rates[index], float(value)
+                if value != rate.value:
+                    rate.recent, rate.peak, rate.since = [*rate.recent[-2:], value], max(rate.peak, value), self._step
+
+    def _state(self, optimizer: Optimizer, parameters: Parameters, schedulers: Sequence[Any]) -> OptimizerState:
+        record = self._record(optimizer)
+        if len(record.rates) < len(optimizer.param_groups):
+            self._note_rates(optimizer, record, read_tensors=True)
+        members = np.zeros(len(parameters), dtype=bool)
+        groups, strangers = [], 0
+        for group, rate in zip(optimizer.param_groups, record.rates, strict=False):
+            indices = [parameters.index[id(tensor)] for tensor in group["params"] if id(tensor) in parameters.index]
+            strangers += len(group["params"]) - len(indices)
+            members[indices] = True
+            groups.append((indices, replace(rate)))
+        state = OptimizerState(
+            name=type(optimizer).__name__,
+            managed=optimizer in self._managed,
+            members=members,
+            groups=groups,
+            strangers=strangers,
+            last_step=record.last_step,
+            stepped_at=record.stepped_at,
+        )
+        for config in schedulers:
+            if getattr(config.scheduler, "optimizer", None) is optimizer:
+                state.scheduler = type(config.scheduler).__name__
+                state.scheduler_steps = getattr(config.scheduler, "last_epoch", 0)
+                state.scheduler_per_epoch = config.interval == "epoch"
+        return state
+
+
+def _tensors(optimizer: Optimizer) -> list[Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]

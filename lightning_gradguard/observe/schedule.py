@@ -1,0 +1,39 @@
+"""When gradients are read and when windows close. It depends on counts alone, so all ranks agree."""
+
+from __future__ import annotations
+
+_FIRST_WINDOWS = (1, 2, 3, 5, 10)
+_EARLY_BATCHES = 150
+_EARLY_LENGTH = 10
+_LENGTH = 25
+# However far apart readings are, a verdict needs several of them.
+_MAX_SPAN = 10
+
+
+class Schedule:
+    """Windows are short at first, so that a broken start is reported at once, and then longer and cheaper.
+
+    Attributes:
+        batches: How many batches have begun.
+        reading: Whether the gradients of the present batch are read.
+        closing: Whether the present batch ends a window.
+        span: How many batches the present reading stands for.
+    """
+
+    def __init__(self, every_n_steps: int) -> None:
+        self._every_n_steps = every_n_steps
+        self._last_reading = 0
+        self._next_close = 1
+        self.batches = 0
+        self.reading = self.closing = False
+        self.span = 1
+
+    def advance(self, step: int, accumulating: bool) -> None:
+        self.batches += 1
+        self.reading = not accumulating and step % self._every_n_steps == 0
+        self.closing = self.reading and self.batches >= self._next_close
+        if self.reading:
+            self.span, self._last_reading = min(self.batches - self._last_reading, _MAX_SPAN), self.batches
+        if self.closing:
+            length = _EARLY_LENGTH if self.batches < _EARLY_BATCHES else _LENGTH
+            self._next_close = next((end for end in _FIRST_WINDOWS if end > self.batches), self.batches + length)

@@ -1,0 +1,102 @@
+"""The checks of one run. A check that raises is switched off; the others go on."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from lightning_gradguard.findings import CheckStatus, Finding
+from lightning_gradguard.settings import SettingError
+from lightning_gradguard.signals import Signal, failure
+
+if TYPE_CHECKING:
+    from lightning_gradguard.checks.base import Check
+
+
+def name_of(check: Check) -> str:
+    return type(check).__name__
+
+
+def reject_duplicates(checks: Sequence[Check]) -> None:
+    for name, count in Counter(map(name_of, checks)).items():
+        if count > 1:
+            raise SettingError(
+                f"`{name}` is on this Trainer {count} times; `GradGuard()` already includes each built-in check, "
+                "and takes a configured one as an argument"
+            )
+
+
+class Panel:
+    """Asks each check in turn."""
+
+    def __init__(self, checks: Sequence[Check]) -> None:
+        reject_duplicates(checks)
+        self.checks = checks
+        self._failed: set[str] = set()
+        self._methods: dict[str, list[tuple[str, Any]]] = {}
+
+    def ask(self, method: str, *arguments: Any) -> list[Signal]:
+        """Call a method on the checks that define it, and gather what they say."""
+        if method not in self._methods:
+            able = (check for check in self.checks if check._defines(method) and name_of(check) not in self._failed)
+            self._methods[method] = [(name_of(check), getattr(check, method)) for check in able]
+        signals: list[Signal] = []
+        for name, function in self._methods[method]:
+            signals += self._call(name, function, *arguments)
+        return signals
+
+    def fail_all(self) -> None:
+        self._failed.update(map(name_of, self.checks))
+        self._methods = {}
+
+    def memory(self) -> tuple[dict[str, Any], list[Signal]]:
+        memories: dict[str, Any] = {}
+        signals: list[Signal] = []
+        for check in self.checks:
+            if name_of(check) not in self._failed:
+                signals += self._call(name_of(check), lambda one: memories.update({name_of(one): one.memory()}), check)
+        return memories, signals
+
+    def recall(self, memories: dict[str, Any]) -> None:
+        for check in self.checks:
+            if name_of(check) in memories and name_of(check) not in self._failed:
+                check.recall(memories[name_of(check)])
+
+    def statuses(self, findings: Sequence[Finding], explained: dict[str, str]) -> list[CheckStatus]:
+        return [self._status(check, findings, explained) for check in self.checks if check.codes]
+
+    def _call(self, name: str, function: Any, *arguments: Any) -> list[Signal]:
+        try:
+            signals = list(function(*arguments) or ())
+            for signal in signals:
+                if not isinstance(signal, Signal):
+                    raise TypeError(f"a check yields symptoms and recoveries, not {signal!r}")
+        except SettingError:
+            raise
+        except Exception as error:
+            self._failed.add(name)
+            self._methods = {}
+            return [failure(name, error)]
+        return signals
+
+    def _status(self, check: Check, findings: Sequence[Finding], explained: dict[str, str]) -> CheckStatus:
+        name = name_of(check)
+        own = [finding for finding in findings if finding.code in check.codes]
+        counts = Counter(finding.code for finding in own if finding.severity != "info")
+        found = [code if count == 1 else f"{code} ({count})" for code, count in counts.items()]
+        found += [f"{code} (a note on {explained[code]})" for code in check.codes if code in explained.keys() - counts]
+        if found:
+            resolved = bool(counts) and all(f.resolved_step is not None for f in own if f.severity != "info")
+            return CheckStatus(name, "found", ", ".join(found) + "; resolved" * resolved)
+        if name in self._failed:
+            return CheckStatus(name, "skipped", "it failed; see the check-failed warning")
+        try:
+            reason, (seen, needed) = check.skipped(), check.progress()
+        except Exception as error:
+            return CheckStatus(name, "skipped", f"it raised {error!r}")
+        if reason:
+            return CheckStatus(name, "skipped", reason)
+        if seen < needed:
+            return CheckStatus(name, "too few steps", f"{seen} of {needed}")
+        return CheckStatus(name, "passed", f"with {len(own)} info" if own else "")

@@ -1,0 +1,1 @@
+"""Findings and measurements out to the terminal, TensorBoard and other loggers."""

@@ -1,0 +1,62 @@
+"""Everything that is known at one step, and what a writer of it looks like."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from lightning_gradguard.findings import SEVERITY_RANK, CheckStatus, Finding, ProbeResult
+from lightning_gradguard.signals import Histogram
+
+PREFIX = "gradguard"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """The cumulative state of a run.
+
+    Attributes:
+        batches: How many batches this call of ``fit`` has seen.
+        final: Training has ended.
+        frozen: The modules and parameters that require no gradient.
+        remarks: Further lines for the summary.
+    """
+
+    step: int
+    batches: int
+    final: bool
+    findings: Sequence[Finding]
+    probes: Sequence[ProbeResult]
+    checks: Sequence[CheckStatus]
+    frozen: Sequence[str]
+    remarks: Sequence[str]
+
+    @property
+    def worst_first(self) -> list[Finding]:
+        return sorted(self.findings, key=lambda f: (f.resolved_step is not None, -SEVERITY_RANK[f.severity], f.step))
+
+    @property
+    def headline(self) -> str:
+        counts = Counter(finding.severity for finding in self.findings if finding.resolved_step is None)
+        parts = [f"{counts[kind]} {kind}{'s' * (counts[kind] > 1)}" for kind in ("error", "warning") if counts[kind]]
+        batches = f"{self.batches} batch{'es' * (self.batches != 1)}"
+        return f"{' and '.join(parts) or 'no errors or warnings'} after {batches}"
+
+
+class Writer:
+    """A destination. Each method does nothing unless overridden."""
+
+    takes_histograms = False
+
+    def announce(self, findings: Sequence[Finding]) -> None:
+        """These findings are new, or worse than before."""
+
+    def publish(self, report: Report) -> None:
+        """The report has changed."""
+
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        """One point on each of several curves, by full tag."""
+
+    def histograms(self, step: int, histograms: Sequence[Histogram]) -> None:
+        """Gradient histograms."""
