@@ -20,6 +20,8 @@ STEPS = (1e-6, 1e-8, 1e-4, 1e-3)
 
 _JOINT_TOLERANCE = 1e-5
 _SINGLE_TOLERANCE = 1e-3
+_VISIBLE = 0.1  # rounding below this share of a slope does not hide it
+_CONSISTENT = 0.03  # two steps agree if they differ by less than this share of their distance from autograd
 _DIRECTIONS = 2
 _ROUNDING_MARGIN = 8.0
 _MAX_EMPHASIS = 100.0
@@ -108,12 +110,25 @@ class Comparison:
         return True
 
     def compare(self, variable: Variable) -> Agreement:
-        """Move one variable. A direction may miss an error by chance, so agreement takes two."""
-        for _ in range(_DIRECTIONS):
+        """Move one variable. One direction can miss an error, or hit two kinks alike, so a verdict takes two."""
+        seen: list[Agreement] = []
+        for _ in range(_DIRECTIONS + 1):
             agreement, _ = self.measure(variable)
-            if agreement is not Agreement.AGREES:
-                break
-        return agreement
+            contradicted = agreement is not Agreement.DISAGREES and Agreement.DISAGREES in seen
+            if agreement in seen and not contradicted:
+                return agreement
+            seen.append(agreement)
+        return Agreement.UNSTABLE
+
+    def is_flat_in(self, variable: Variable) -> bool:
+        """Whether the output stands still over a step that would show autograd's slope."""
+        for _ in range(_DIRECTIONS + 1):  # a staircase may have an edge within the step
+            direction = {variable: self.direction(variable)}
+            slopes = (self._slope(direction, self._scales[variable], step) for step in sorted(STEPS))
+            finest = next((slope for slope in slopes if slope.resolves(_VISIBLE)), None)
+            if finest is not None and finest.numeric == 0:
+                return True
+        return False
 
     def measure(self, variable: Variable) -> tuple[Agreement, Slope]:
         """Compare along one new direction, and give the slope that decided."""
@@ -126,10 +141,10 @@ class Comparison:
             slopes.append(slope)
         if all(slope.agrees(_SINGLE_TOLERANCE) for slope in slopes):
             return Agreement.UNRESOLVED, slopes[0]
-        if not any(slope.agrees(_SINGLE_TOLERANCE) for slope in slopes if slope.resolves(0.1)):
+        if not any(slope.agrees(_SINGLE_TOLERANCE) for slope in slopes if slope.resolves(_VISIBLE)):
             for first, second in combinations(slopes, 2):
                 gap = abs(first.numeric - second.numeric) + first.noise + second.noise
-                if gap < 0.1 * abs(first.numeric - first.analytic):
+                if gap < _CONSISTENT * abs(first.numeric - first.analytic):
                     return Agreement.DISAGREES, min(first, second, key=lambda slope: slope.noise)
         return Agreement.UNSTABLE, slopes[0]
 

@@ -16,6 +16,8 @@ _INEXACT_NODES = {
     "CtcLoss": "the CTC loss, whose backward assumes normalised log-probabilities",
     "FakeQuantize": "fake quantisation, whose backward passes straight through",
     "FusedMovingAvgObsFq": "fake quantisation, whose backward passes straight through",
+    "StandardGamma": "a Gamma sample, whose gradient is right on average only",
+    "_Dirichlet": "a Beta or Dirichlet sample, whose gradient is right on average only",
     "NormalBackward": "`torch.normal`, which passes no gradient to its mean and deviation",
 }
 
@@ -51,7 +53,8 @@ def _nodes(output: Tensor) -> Iterator[Node]:
 
 
 def _inexactness(node: Node) -> str:
-    if internals.function_of(node):
+    function = internals.function_of(node)
+    if function is not None and not function.__module__.startswith("torch."):
         return ""
     if option := internals.embedding_option(node):
         return f"an embedding with `{option}`, which alters the gradient on purpose"

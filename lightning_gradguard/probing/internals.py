@@ -22,10 +22,8 @@ def unwrapped(target: Any) -> Any:
     """What ``torch.compile`` or ``DistributedDataParallel`` was given."""
     if isinstance(target, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrapped(target.module)
-    if isinstance(target, nn.Module):
-        inner = vars(target).get("_modules", {}).get("_orig_mod")
-        return target if inner is None else unwrapped(inner)
-    return target
+    inner = dict(target.named_children()).get("_orig_mod") if isinstance(target, nn.Module) else None
+    return target if inner is None else unwrapped(inner)
 
 
 def state_without_hooks(module: nn.Module) -> dict[str, Any]:

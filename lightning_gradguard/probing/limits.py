@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 import time
 
 MAX_SECONDS = 30.0
@@ -51,5 +52,5 @@ def reason_for(error: Exception) -> str:
     """One line on why a probe ended early."""
     if isinstance(error, Inconclusive):
         return str(error)
-    first_line = str(error).strip().partition("\n")[0][:200]
+    first_line = textwrap.shorten(str(error).strip().partition("\n")[0], 160, placeholder=" ...")
     return f"its float64 copy raises `{type(error).__name__}`: {first_line}".removesuffix(": ")

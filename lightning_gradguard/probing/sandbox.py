@@ -57,7 +57,7 @@ class _Supervisor(internals.TorchDispatchMode):
     """Sees every operator of the forward and the backward before it runs."""
 
     def __init__(self, budget: Budget) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.overwritten: list[tuple[Tensor, Tensor]] = []
         self.refusal: Inconclusive | None = None
         self._budget = budget

@@ -36,7 +36,7 @@ class HeldStops(TorchFunctionMode):
     def __enter__(self) -> HeldStops:
         self._forwards += 1
         self._position = 0
-        super().__enter__()
+        super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
     def __torch_function__(
@@ -54,7 +54,8 @@ class HeldStops(TorchFunctionMode):
             return value
         if self._forwards == 1:
             self.values.append(_duplicate(value))
-            return value
+            # Detached like its replacement, or the operations on it would be counted in this forward alone.
+            return value.detach() if isinstance(value, Tensor) and value.requires_grad else value
         if self._position == len(self.values):  # this forward took another branch
             return value
         held = self.values[self._position]

@@ -12,7 +12,7 @@ from lightning_gradguard.probing import internals, patterns
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.differences import Agreement, Comparison
 from lightning_gradguard.probing.experiment import Experiment, Variable
-from lightning_gradguard.probing.limits import Budget, Inconclusive, OverBudget
+from lightning_gradguard.probing.limits import Budget, Inconclusive, OverBudget, reason_for
 from lightning_gradguard.probing.parts import Part, parts_of
 from lightning_gradguard.probing.randomness import private_generator
 from lightning_gradguard.probing.stops import HeldStops
@@ -57,17 +57,14 @@ def judge(call: Call, budget: Budget, *, look_inside: bool = True) -> Judgement:
     if not _same(experiment.output({}), comparison.derivative.output):
         raise Inconclusive("two forwards on the same input differ, so it has randomness or state that cannot be reset")
     found = _compare_each(comparison, experiment.variables)
-    suspects = _having(found, Agreement.DISAGREES, Agreement.UNSTABLE)
-    if not suspects:
-        if not (checked := _having(found, Agreement.AGREES)):
-            raise Inconclusive("its gradients are zero here, or too small to measure against its output")
-        return _passed(checked)
+    if not _having(found, Agreement.DISAGREES, Agreement.UNSTABLE):
+        return _passed(_having(found, Agreement.AGREES))
 
     # Kinks and ties do not survive jitter, nor stop-gradients being held still. A wrong backward survives both.
     jittered = Comparison(experiment, generator, comparison.jitter())
     found = _compare_each(jittered, experiment.variables)
     if not _having(found, Agreement.DISAGREES, Agreement.UNSTABLE):
-        return _passed(experiment.variables, " next to the given values, which sit on a kink or tie")
+        return _passed(_having(found, Agreement.AGREES), " next to the given values, which sit on a kink or tie")
     stops = HeldStops()
     held = _holding(stops, jittered, generator)
     if held is not None:
@@ -127,7 +124,8 @@ def _explain(comparison: Comparison, experiment: Experiment, wrong: list[Variabl
             return _deliberate(reason)
     reason = "; ".join(patterns.describe(comparison, variable) for variable in wrong)
     if call.function is None:
-        return Judgement("failed", reason, location=locate_function(getattr(call.target, "forward", call.target)))
+        target = internals.unwrapped(call.target)
+        return Judgement("failed", reason, location=locate_function(getattr(target, "forward", target)))
     location = locate_function(internals.backward_of(call.function))
     return Judgement("failed", reason, function=call.name, location=location)
 
@@ -141,8 +139,10 @@ def _judge_parts(parts: Sequence[Part], budget: Budget) -> Judgement | None:
             judgement = judge(part.call, budget, look_inside=False)
         except OverBudget:
             raise
-        except Exception:  # a part that cannot be probed alone says nothing about the whole
-            continue
+        except Exception as error:
+            if part.call.function is None:
+                continue
+            judgement = _deliberate(reason_for(error))  # nothing shows that this Function is not a surrogate
         if judgement.verdict == "failed":
             return replace(judgement, module=part.module)
         if judgement.deliberate and excused is None:
@@ -160,6 +160,8 @@ def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def _passed(variables: Sequence[Variable], remark: str = "") -> Judgement:
+    if not variables:
+        return Judgement("inconclusive", "its gradients are zero here, or too small to measure against its output")
     if len(variables) == 1:
         return Judgement("passed", f"the gradient of {variables[0].description} agrees with finite differences{remark}")
     return Judgement("passed", f"the gradients of {len(variables)} tensors agree with finite differences{remark}")
