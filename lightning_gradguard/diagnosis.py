@@ -197,7 +197,9 @@ class Diagnosis:
         in_library = symptom.location is not None and origin_of(symptom.location.file) == "library"
         if symptom.code.startswith("check-") or (symptom.severity != "warning" and not in_library):
             return ""
-        groups = names.outermost(symptom.subjects, self.parameters) if self._are_parameters(symptom) else symptom.subjects
+        groups = (
+            names.outermost(symptom.subjects, self.parameters) if self._are_parameters(symptom) else symptom.subjects
+        )
         if len(groups) > _MAX_IGNORE_ENTRIES:
             groups = list(dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\.|$)", "*", group) for group in groups))
         entries = [f"{symptom.code}:{group}" for group in groups]

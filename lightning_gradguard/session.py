@@ -147,7 +147,9 @@ class Session:
             self._probes = {data["subject"]: from_plain(ProbeResult, data) for data in state["probes"]}
             self._panel.recall(state["checks"])
         except Exception as error:
-            warnings.warn(f"GradGuard cannot read its state in the checkpoint and starts afresh: {error!r}", stacklevel=2)
+            warnings.warn(
+                f"GradGuard cannot read its state in the checkpoint and starts afresh: {error!r}", stacklevel=2
+            )
             self._diagnosis, self._probes = Diagnosis(IgnoreList(self._options.ignore)), {}
             self._panel.ask("start", run)
 

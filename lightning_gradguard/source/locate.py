@@ -30,7 +30,9 @@ def locate_stack(stack: Stack) -> Location | None:
 
 def locate_node(code: CodeType, node: ast.expr | ast.stmt) -> Location:
     """A syntax node inside the function ``code``."""
-    return _location(code, node.lineno, node.col_offset, node.end_col_offset if node.end_lineno == node.lineno else None)
+    return _location(
+        code, node.lineno, node.col_offset, node.end_col_offset if node.end_lineno == node.lineno else None
+    )
 
 
 def locate_function(function: object) -> Location | None:

@@ -1,0 +1,104 @@
+"""What the course of a loss says, apart from any model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+FLAT_AFTER = 120
+_START = 10
+_THIRD = FLAT_AFTER // 3
+_SAME = 1e-6
+
+
+@dataclass
+class LossHistory:
+    """A summary of bounded size.
+
+    Attributes:
+        count: How many finite values there have been.
+        first: The first ten.
+        recent: The latest.
+        repeats: How many of the latest are equal, to six digits.
+        repeats_since: The step of the first of those.
+        lowest: The lowest mean of ten consecutive values.
+        highest: The highest such mean.
+        learned: The level has at some time clearly left the starting one.
+    """
+
+    count: int = 0
+    first: list[float] = field(default_factory=list)
+    recent: list[float] = field(default_factory=list)
+    repeats: int = 0
+    repeats_since: int = 0
+    repeated: float = 0.0
+    lowest: float = math.inf
+    highest: float = -math.inf
+    learned: bool = False
+
+    def extend(self, steps: Sequence[int], values: Sequence[float]) -> None:
+        for step, value in zip(steps, values, strict=True):
+            if not math.isfinite(value):
+                self.repeats = 0
+                continue
+            if not self.repeats or abs(value - self.repeated) > _SAME * abs(self.repeated):
+                self.repeats, self.repeats_since, self.repeated = 0, step, value
+            self.repeats += 1
+            self.count += 1
+            self.recent.append(value)
+            if self.count <= _START:
+                self.first.append(value)
+            if self.count % _START == 0:
+                level = sum(self.recent[-_START:]) / _START
+                self.lowest, self.highest = min(self.lowest, level), max(self.highest, level)
+        del self.recent[:-FLAT_AFTER]
+        if self.count >= FLAT_AFTER and not self.learned:
+            self.learned = _differ(self.first, self.recent[-_THIRD:], share=0.05, errors=2.5, always=0.15)
+
+    @property
+    def level(self) -> float:
+        return float(np.mean(self.recent[-_THIRD:]))
+
+    @property
+    def uncertainty(self) -> float:
+        """The standard error of ``level``."""
+        return _standard_error(self.recent[-_THIRD:])
+
+    @property
+    def stalled(self) -> bool:
+        """Whether the latest values show no trend. Significance alone would not do: a collapse creeps very steadily."""
+        middle, last = self.recent[-2 * _THIRD : -_THIRD], self.recent[-_THIRD:]
+        return self.count >= FLAT_AFTER and not _differ(middle, last, share=0.005, errors=3)
+
+    @property
+    def changes_sign(self) -> bool:
+        return min(self.recent) < 0 < max(self.recent)
+
+    def keeps_progress(self, value: float, either_way: bool) -> bool:
+        """Whether a value is well away from the start, and near the best level so far.
+
+        Args:
+            value: The value.
+            either_way: A rise is progress too, as for an accuracy.
+        """
+        start = self.first[0] if self.repeats + _START > self.count else float(np.mean(self.first))
+        best = min(self.lowest, value)
+        if either_way and max(self.highest, value) - start > start - best:
+            best = max(self.highest, value)
+        gain = abs(best - start) if either_way else start - best
+        return gain > 0.05 * abs(start) and abs(value - best) < gain / 2
+
+
+def _differ(before: list[float], after: list[float], share: float, errors: float, always: float = math.inf) -> bool:
+    with np.errstate(over="ignore", invalid="ignore"):
+        change, size = abs(np.mean(after) - np.mean(before)), abs(np.mean(before))
+        noise = math.hypot(_standard_error(before), _standard_error(after))
+        return bool((change > share * size and change > errors * noise) or change > always * size)
+
+
+def _standard_error(values: list[float]) -> float:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return float(np.std(values) / math.sqrt(len(values)))

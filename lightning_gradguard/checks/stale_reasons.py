@@ -1,0 +1,226 @@
+"""Why weights stand still: each reason in turn claims the parameters that it explains."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from lightning_gradguard.checks.ledger import Ledger
+from lightning_gradguard.findings import Severity
+from lightning_gradguard.observe.observations import NO_GRADIENT, Mask, OptimizerState, Rate, Window
+from lightning_gradguard.signals import Symptom
+
+CODE = "stale-weights"
+_REAL_GRADIENT = 1e-3
+_SHORTEST_SCHEDULE = 50
+
+
+class Inquiry:
+    """Looks for the reasons behind one window's stale parameters.
+
+    Attributes:
+        explained: The parameters that ``symptoms`` has given a reason for. The others are to be asked about again.
+    """
+
+    def __init__(self, window: Window, ledger: Ledger, stale: Mask, patience: int) -> None:
+        self._window, self._ledger, self._patience = window, ledger, patience
+        self._open = stale.copy()
+        self.explained = np.zeros_like(stale)
+
+    def symptoms(self) -> Iterator[Symptom]:
+        yield from self._in_no_optimizer()
+        yield from self._skipped_by_scaler()
+        for optimizer in self._window.optimizers:
+            yield from self._never_stepped(optimizer)
+        yield from self._erased()
+        for optimizer in self._window.optimizers:
+            for indices, rate in optimizer.groups:
+                yield from self._without_rate(optimizer, self._mask(indices), rate)
+        yield from self._overwritten()
+        yield from self._rounded_away()
+
+    def _claim(self, mask: Mask, severity: Severity, reason: str, **details: Any) -> Iterator[Symptom]:
+        mask = mask & self._open
+        if not mask.any():
+            return
+        self._open &= ~mask
+        self.explained |= mask
+        once_moved = self._ledger.flag("has_moved")[mask].all() and self._ledger.flag("waiting")[mask].all()
+        notes = details.pop("notes", [])
+        if once_moved:
+            notes = [
+                *notes,
+                f"the weights have stood still since about step {self._ledger['waiting_since'][mask].min():.0f}",
+            ]
+        yield Symptom(
+            code=CODE,
+            severity=severity,
+            message=f"{{subjects}} {{gets|get}} a gradient but no update: {reason}",
+            subjects=self._window.parameters.select(mask),
+            notes=notes,
+            cause=details.pop("cause", reason),
+            **details,
+        )
+
+    def _mask(self, indices: list[int]) -> Mask:
+        mask = np.zeros_like(self._open)
+        mask[indices] = True
+        return mask
+
+    def _in_no_optimizer(self) -> Iterator[Symptom]:
+        window = self._window
+        loose = ~window.held
+        yield from self._claim(
+            loose & ~window.parameters.registered,
+            "error",
+            "{it is|they are} not registered with the model",
+            notes=["`parameters()` and the checkpoint miss whatever is kept in a plain list, dict or tensor"],
+            hint="use `nn.ModuleList`, `nn.ModuleDict` or `nn.Parameter`, and convert a tensor before wrapping it",
+        )
+        for optimizer in window.optimizers:
+            if optimizer.strangers and optimizer.managed:
+                yield from self._claim(
+                    loose,
+                    "error",
+                    f"`{optimizer.name}` holds other objects",
+                    notes=[f"{optimizer.strangers} of the tensors in the optimizer are not in the model"],
+                    hint="create or replace layers before `configure_optimizers` runs: in `__init__` or `setup`",
+                )
+        # Weights that once moved without an optimizer, like a target network's, are set by hand.
+        self._open &= ~(loose & self._ledger.flag("has_moved") & ~self._ledger.flag("was_held"))
+        yield from self._claim(
+            loose,
+            "error",
+            "{it is|they are} in no optimizer",
+            hint="pass every parameter that should learn to the optimizer; freeze the rest with `requires_grad_(False)`",
+        )
+
+    def _skipped_by_scaler(self) -> Iterator[Symptom]:
+        window, scale = self._window, self._window.loss_scale
+        if scale is None or np.isfinite(window.norms).all(axis=1).any():
+            return
+        if scale >= 1 and self._ledger["waiting"].max() < 3 * self._patience:
+            self._open[:] = False  # the scale is still on its way down
+        yield from self._claim(
+            self._open,
+            "error",
+            "the loss scaler skips every step",
+            notes=[f"the gradients are never finite, and the scale has fallen to {scale:.3g}"],
+            hint="find the operation that gives NaN or Inf, or use `bf16-mixed`, which has the range of float32",
+        )
+
+    def _never_stepped(self, optimizer: OptimizerState) -> Iterator[Symptom]:
+        window, ledger = self._window, self._ledger
+        idle = optimizer.members & self._open
+        for other in window.optimizers:
+            if other.last_step is not None:
+                idle &= ~(other.members & (other.last_step > ledger["waiting_since"]))
+        if not idle.any():
+            return
+        stepped = [other for other in window.optimizers if not other.managed and other.last_step is not None]
+        wrong = next((other for other in stepped if other.strangers), None)
+        if wrong is not None:
+            yield from self._claim(
+                idle,
+                "error",
+                "the optimizer that is stepped holds other objects",
+                notes=[
+                    f"{wrong.strangers} of the tensors in the stepped `{wrong.name}` are not in the model",
+                    f"the `{optimizer.name}` that holds the model is never stepped",
+                ],
+                hint="step the optimizer that `self.optimizers()` returns",
+            )
+        elif window.run.manual and ledger["waiting"][idle].max() < 3 * self._patience:
+            self._open &= ~idle  # by hand, gradients may be accumulated for long
+        else:
+            ever = optimizer.last_step is not None
+            yield from self._claim(
+                idle,
+                # One of several optimizers may be waiting for its phase.
+                "warning" if ever or any(other.last_step is not None for other in window.optimizers) else "error",
+                f"`{optimizer.name}` is {'no longer' if ever else 'never'} stepped",
+                hint="call `optimizer.step()` after the backward pass"
+                if window.run.manual
+                else "an override of `optimizer_step` must call `optimizer.step(closure=optimizer_closure)`",
+            )
+
+    def _erased(self) -> Iterator[Symptom]:
+        erased, cleared = self._ledger.flag("erased"), self._ledger["applied"] == NO_GRADIENT
+        # Dropping some layers' gradients is a known way to freeze them for a while.
+        severity: Severity = "error" if not (self._window.applied > 0).any() else "warning"
+        yield from self._claim(
+            erased & cleared,
+            severity,
+            "the gradient is cleared before the optimizer's step",
+            hint="call `zero_grad()` before the backward pass or after the step, not between them",
+        )
+        yield from self._claim(
+            erased,
+            severity,
+            "the gradient is zeroed or clipped to nothing before the optimizer's step",
+            hint="check for a clipping limit of zero, and for `zero_grad()` between the backward pass and the step",
+        )
+
+    def _without_rate(self, optimizer: OptimizerState, group: Mask, rate: Rate) -> Iterator[Symptom]:
+        notes = []
+        if optimizer.scheduler and optimizer.scheduler_steps == 0:
+            once_an_epoch = optimizer.scheduler_per_epoch and not self._window.run.manual
+            notes.append(f"`{optimizer.scheduler}` has not advanced" + " yet: it steps once an epoch" * once_an_epoch)
+            hint = (
+                "under manual optimization, call `self.lr_schedulers().step()` yourself"
+                if self._window.run.manual
+                else 'for a warm-up over steps, return the scheduler with `"interval": "step"`'
+            )
+        else:
+            hint = f"check the schedule of `{optimizer.scheduler}`" if optimizer.scheduler else "set a rate above zero"
+        if rate.value == 0:
+            others_train = any(other.value > 0 for state in self._window.optimizers for _, other in state.groups)
+            severity: Severity = "info" if others_train or _decayed_to_zero(rate) else "warning"
+            if rate.peak > 0:
+                notes.append(f"the rate went from {rate.recent[-2]:.3g} to zero at step {rate.since}")
+            reason = "the learning rate is zero"
+            yield from self._claim(group, severity, reason, notes=notes, hint=hint, cause=f"zero rate, {severity}")
+        elif rate.rising and self._window.step - rate.since < self._patience:
+            self._open &= ~group  # a warm-up may yet reach a rate that shows
+        elif notes and rate.value < rate.configured / 100:
+            reason = f"the learning rate is stuck at {rate.value:.3g} instead of {rate.configured:.3g}"
+            yield from self._claim(group, "warning", reason, notes=notes, hint=hint, cause="stuck rate")
+
+    def _overwritten(self) -> Iterator[Symptom]:
+        yield from self._claim(
+            (self._ledger["update_ratio"] > 0) & self._window.still,
+            "warning",
+            "the weights are overwritten after each step",
+            notes=["the optimizer changes them, but the next forward pass sees the old values"],
+            hint="look for `load_state_dict`, `copy_`, a clamp or an initialiser that runs on every batch",
+        )
+
+    def _rounded_away(self) -> Iterator[Symptom]:
+        window = self._window
+        # A gradient that is mere rounding noise is no reason to move, and weights that once moved have converged.
+        real = np.nan_to_num(window.relative_sizes).max(axis=0) > _REAL_GRADIENT
+        stale = self._open & real & ~self._ledger.flag("has_moved")
+        sizes = window.parameters.sizes
+        most = 2 * sizes[stale].sum() > sizes[window.held & (window.norms > 0).any(axis=0)].sum()
+        kinds = np.array([str(tensor.dtype).removeprefix("torch.") for tensor in window.parameters.tensors])
+        for kind in np.unique(kinds[stale]).tolist():
+            half = kind in ("bfloat16", "float16")
+            yield from self._claim(
+                stale & (kinds == kind),
+                "warning" if half or most else "info",
+                f"the update is lost to rounding in {kind}",
+                hint="keep the weights in float32, as `bf16-mixed` and `16-mixed` do"
+                if half
+                else "raise the learning rate, and check the clipping limit and the scale of the loss",
+                contained=not most,
+            )
+
+
+def _decayed_to_zero(rate: Rate) -> bool:
+    """Whether the last drop was in line with the one before, as at the end of a schedule."""
+    if len(rate.recent) < 3 or rate.since < _SHORTEST_SCHEDULE:
+        return False
+    before, last, _ = rate.recent
+    return last <= 3 * (before - last) or last < rate.peak / 100
