@@ -14,6 +14,8 @@ from lightning_gradguard.probing import internals
 # Operators of torch whose backward is, by design, not the derivative of their forward.
 _INEXACT_NODES = {
     "CtcLoss": "the CTC loss, whose backward assumes normalised log-probabilities",
+    "Cholesky": "a Cholesky factor, whose backward assumes a symmetric input",
+    "Eigh": "`eigh`, whose backward assumes a symmetric input",
     "FakeQuantize": "fake quantisation, whose backward passes straight through",
     "FusedMovingAvgObsFq": "fake quantisation, whose backward passes straight through",
     "StandardGamma": "a Gamma sample, whose gradient is right on average only",

@@ -22,8 +22,9 @@ def unwrapped(target: Any) -> Any:
     """What ``torch.compile`` or ``DistributedDataParallel`` was given."""
     if isinstance(target, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrapped(target.module)
-    inner = dict(target.named_children()).get("_orig_mod") if isinstance(target, nn.Module) else None
-    return target if inner is None else unwrapped(inner)
+    if isinstance(target, nn.Module) and "_orig_mod" in target._modules:
+        return unwrapped(target._orig_mod)
+    return target
 
 
 def state_without_hooks(module: nn.Module) -> dict[str, Any]:

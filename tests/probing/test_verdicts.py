@@ -180,6 +180,8 @@ UNDECIDED = {
     "padding": (lambda x: F.embedding(torch.arange(4), x, padding_idx=0), "`padding_idx`"),
     "gamma sample": (lambda x: torch.distributions.Gamma(x.exp(), 1.0).rsample(), "right on average"),
     "beta sample": (lambda x: torch.distributions.Beta(x.exp(), 1.0).rsample(), "right on average"),
+    "eigh": (lambda x: torch.linalg.eigh(x[:3]).eigenvalues, "symmetric"),
+    "cholesky": (lambda x: torch.linalg.cholesky(x[:3] + 9 * torch.eye(3)), "symmetric"),
     "lazy": (nn.LazyLinear(2), "`weight` has no values yet"),
     "unseeded randomness": (lambda x: x * np.random.default_rng().random(), "randomness"),
     "zero gradient": (torch.round, "zero here"),
