@@ -1,9 +1,9 @@
 """A small CNN on scikit-learn's handwritten digits, watched by GradGuard.
 
-    python examples/digits.py fit                                   # healthy
-    python examples/digits.py fit --model.bug detached_features     # one of the bugs in `Bug`
-    python examples/digits.py fit --config configs/strict.yaml
-    tensorboard --logdir lightning_logs
+python examples/digits.py fit                                   # healthy
+python examples/digits.py fit --model.bug detached_features     # one of the bugs in `Bug`
+python examples/digits.py fit --config configs/strict.yaml
+tensorboard --logdir lightning_logs
 """
 
 from pathlib import Path

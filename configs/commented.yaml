@@ -1,0 +1,55 @@
+# Every setting of GradGuard, at its default. Keep the lines that you change.
+# Each check is `true` for its defaults, `false` for off, or a mapping as below.
+trainer:
+  callbacks:
+    - class_path: lightning_gradguard.GradGuard
+      init_args:
+        # Reports a loss that is constant, or flat at a level that shows nothing was learned.
+        constant_loss:
+          # A logged name, or the attribute name of a torchmetrics metric, to watch instead of the loss.
+          monitor: null
+          # For how many batches the value must be constant.
+          patience: 50
+
+        # Reports parameters whose gradient is None or all zero.
+        missing_gradients:
+          # For how many batches it must be missing; twice as many if there once was one.
+          patience: 50
+
+        # Reports parameters that get a gradient but no update.
+        stale_weights:
+          # For how many batches the weights must stand still; twice as many if they once moved.
+          patience: 30
+
+        # Compares backward passes with float64 finite differences.
+        gradcheck:
+          # Submodules to probe, by name or glob: [encoder, "blocks.*.attn"].
+          modules: []
+          # Each is probed in the first batch that calls it, and then at this interval.
+          every_n_steps: 1000
+          # A probe that takes longer is inconclusive.
+          max_seconds: 30.0
+          # A probe of more weights and inputs than this is inconclusive.
+          max_elements: 20000000
+
+        # Logs gradient histograms to TensorBoard.
+        histograms:
+          # Until this interval is first reached, they are written at steps 0, 10, 20, 40 and so on.
+          every_n_steps: 500
+          # A model with more parameter tensors gets histograms for this many, evenly spaced.
+          max_parameters: 256
+
+        # Your own checks: [{class_path: my_package.MyCheck, init_args: {limit: 3}}].
+        extra_checks: []
+
+        # Findings to drop, by code, glob or both: [constant-loss, "teacher.*", "wrong-gradient:quantizer"].
+        # YAML needs quotes around a glob that starts with `*`.
+        ignore: []
+
+        # What a finding does besides being reported: warn (nothing), stop (end training) or raise (GradGuardError).
+        action: warn
+        # The lowest severity that triggers `action`: error or warning.
+        action_on: error
+
+        # How often gradients are read.
+        every_n_steps: 1

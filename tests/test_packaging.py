@@ -1,0 +1,72 @@
+import ast
+import os
+import re
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PACKAGE = "lightning_gradguard"
+
+USERS_SCRIPT = """
+import lightning_gradguard
+from kit import Classifier, alerts, fit, only
+from lightning_gradguard import *
+
+model = Classifier()
+model.configure_optimizers = Classifier().configure_optimizers
+guard = GradGuard()
+fit(model, guard)
+print(lightning_gradguard.__file__)
+print(only(alerts(guard)).code)
+"""
+
+
+def python(*arguments, **options):
+    process = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
+    assert process.returncode == 0, process.stderr
+    return process.stdout
+
+
+def normalized(distribution):
+    return re.sub(r"[-_.]+", "-", distribution).lower()
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """A folder outside the checkout, with the wheel installed in it."""
+    wheels, target = tmp_path_factory.mktemp("wheels"), tmp_path_factory.mktemp("installed")
+    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
+    python("-m", "pip", "wheel", *offline, "--wheel-dir", wheels, ROOT)
+    python("-m", "pip", "install", *offline, "--no-compile", "--target", target, *wheels.glob("*.whl"))
+    return target
+
+
+def test_the_wheel_holds_the_typed_package_and_nothing_else(installed):
+    assert [path.name for path in installed.iterdir() if path.suffix != ".dist-info"] == [PACKAGE]
+    assert (installed / PACKAGE / "py.typed").is_file()
+
+
+def test_the_wheel_diagnoses_a_run_outside_the_checkout(installed):
+    search_path = os.pathsep.join([str(installed), str(ROOT / "tests")])
+    origin, code = python("-c", USERS_SCRIPT, env={**os.environ, "PYTHONPATH": search_path}).splitlines()[-2:]
+    assert Path(origin).is_relative_to(installed)
+    assert code == "stale-weights"
+
+
+def test_everything_that_the_package_imports_is_a_declared_dependency(installed):
+    imported = set()
+    for file in (installed / PACKAGE).rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import):
+                imported.update(alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.level == 0:
+                imported.add(node.module.partition(".")[0])
+    (wheel,) = metadata.distributions(path=[str(installed)])
+    declared = {normalized(re.match(r"[\w.-]+", line)[0]) for line in wheel.requires if "extra ==" not in line}
+    providers = metadata.packages_distributions()
+    foreign = imported - sys.stdlib_module_names - {PACKAGE}
+    assert {name for name in foreign if declared.isdisjoint(map(normalized, providers.get(name, [name])))} == set()
