@@ -1,4 +1,5 @@
 import inspect
+import re
 from pathlib import Path
 from typing import get_args, get_type_hints
 
@@ -222,9 +223,10 @@ def test_print_config_round_trips(settings, capsys):
 def test_a_bad_value_is_refused_by_name_before_training(given, setting, value, capsys):
     with pytest.raises((SystemExit, ValueError)) as raised:
         launch(*given({setting: value}))
-    # The usage text that precedes the parser's message lists options too.
     message = str(raised.value) + capsys.readouterr().err.partition("error:")[2]
-    assert setting.rpartition(".")[2] in message
+    # The parser also echoes its input, which holds the name whatever went wrong.
+    complaints = re.sub(r"Given value.*", "", message)
+    assert re.search(rf"[`'\"]{setting.rpartition('.')[2]}[`'\"]", complaints), message
 
 
 def test_a_misspelt_module_is_refused_with_a_suggestion():
