@@ -112,3 +112,47 @@ def fingerprint(trainer):
 def events(log_dir):
     """Everything in a run's event files."""
     return EventAccumulator(str(log_dir), size_guidance={"scalars": 0, "histograms": 0, "tensors": 0}).Reload()
+
+
+def with_scaler(**scaler_arguments):
+    """Trainer arguments for real loss scaling, which `precision="16-mixed"` drops on a CPU."""
+    scaler = torch.amp.GradScaler("cpu", **scaler_arguments)
+    return {"plugins": [L.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)]}
+
+
+def optimized_by(make_optimizer, base=Classifier):
+    """A `base` whose `configure_optimizers` is `make_optimizer(parameters)`."""
+
+    class Model(base):
+        def configure_optimizers(self):
+            return make_optimizer(self.parameters())
+
+    return Model()
+
+
+def scheduled(factor, interval="step", base=Classifier):
+    """A `base` whose learning rate is multiplied by `factor(step)`."""
+
+    def make_optimizer(parameters):
+        optimizer = torch.optim.Adam(parameters, lr=1e-2)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": interval}}
+
+    return optimized_by(make_optimizer, base)
+
+
+def watch(callback, module, **fit_arguments):
+    """Train with one callback of ours, and return it."""
+    fit(module, callback, **fit_arguments)
+    return callback
+
+
+ENCODER = ("encoder.0.weight", "encoder.0.bias")
+HEAD = ("head.weight", "head.bias")
+
+
+class ForgottenEncoder(Classifier):
+    """The optimizer holds only the head: one `stale-weights` error."""
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.head.parameters(), lr=1e-2)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Mapping
 from numbers import Real
@@ -17,6 +18,8 @@ from torchmetrics import Metric
 from lightning_gradguard.observe import internals
 from lightning_gradguard.observe.numerics import fetch
 from lightning_gradguard.observe.observations import Floats, Run
+
+_VALIDATION = re.compile(r"(?<![a-z])e?val(?!ue)")
 
 
 class LossCollector:
@@ -66,7 +69,7 @@ class LossCollector:
     def _logged_loss(self) -> Tensor | None:
         logged = self._trainer.callback_metrics
         if not self.name:
-            names = [name for name in logged if "loss" in name.lower() and "val" not in name.lower()]
+            names = [name for name in logged if "loss" in name.lower() and not _VALIDATION.search(name.lower())]
             self.name = min(names, key=len, default="")
         return self._if_new(logged.get(self.name))
 

@@ -25,7 +25,11 @@ def gradient_norms(parameters: Sequence[Tensor], loss_scale: Tensor | None = Non
         norms, scale = values[:-1], float(values[-1])
     if not np.isfinite(norms.sum()):
         for index in np.flatnonzero(np.isinf(norms)):
-            norms[index] = _norm_without_overflow(present[index])
+            norms[index] = _rescaled_norm(present[index])
+    if not norms.all():
+        zeros = np.flatnonzero(norms == 0)
+        for index in zeros[fetch([stored_values(present[index]).any() for index in zeros]) > 0]:
+            norms[index] = _rescaled_norm(present[index])
     if scale not in (0.0, 1.0):
         norms /= scale
     if len(present) == len(gradients):
@@ -90,8 +94,11 @@ def _norms(tensors: list[Tensor]) -> list[Tensor]:
         return list(torch._foreach_norm([stored_values(tensor) for tensor in tensors]))
 
 
-def _norm_without_overflow(tensor: Tensor) -> float:
-    """Finite elements can have an infinite norm: above 65504 in float16, and from 1e19 in float32."""
+def _rescaled_norm(tensor: Tensor) -> float:
+    """A plain norm overflows above 65504 in float16 and from 1e19 in float32, where it also reads 1e-23 as zero."""
     values = stored_values(tensor.detach())
     largest = float(values.abs().max())
-    return largest * float(torch.linalg.vector_norm(values.float() / largest)) if np.isfinite(largest) else largest
+    if not np.isfinite(largest):
+        return largest
+    wide = values.to(torch.promote_types(values.dtype, torch.float32))
+    return largest * float(torch.linalg.vector_norm(wide / largest))
