@@ -1,0 +1,198 @@
+import pytest
+import torch
+from kit import Classifier, ManualClassifier, alerts, fit, loader, only, scheduled, watch
+from torch import nn
+from torchmetrics.classification import MulticlassAccuracy
+
+from lightning_gradguard import ConstantLoss, GradGuard
+
+
+class Scripted(Classifier):
+    """Really trains, but its loss has the value `curve(step)`."""
+
+    def __init__(self, curve):
+        super().__init__()
+        self.curve = curve
+
+    def loss(self, batch):
+        loss = super().loss(batch)
+        return loss - loss.detach() + self.curve(self.global_step)
+
+
+def noise(size=0.01):
+    return size * torch.randn(()).item()
+
+
+def findings(model, steps=140, **arguments):
+    return watch(ConstantLoss(), model, steps=steps, **arguments).findings
+
+
+def random_labels():
+    return loader(torch.randn(3000, 8), torch.randint(3, (3000,)))
+
+
+@pytest.mark.parametrize("value", [0.75, 0.0])
+def test_a_loss_that_is_constant_from_the_start_is_a_warning(value):
+    finding = only(findings(Scripted(lambda step: value), steps=60))
+    assert (finding.code, finding.severity) == ("constant-loss", "warning")
+    assert f"has been {value:g} on every batch" in finding.message
+
+
+def test_accumulation_does_not_change_the_reported_value():
+    assert "0.75" in only(findings(Scripted(lambda step: 0.75), steps=80, accumulate_grad_batches=4)).message
+
+
+def test_flatness_alone_is_info():
+    finding = only(findings(Scripted(lambda step: 0.4 + noise())))
+    assert (finding.code, finding.severity) == ("constant-loss", "info")
+
+
+def test_a_flat_loss_at_the_log_of_the_class_count_is_a_warning():
+    finding = only(findings(Classifier(), data=random_labels()))
+    assert finding.severity == "warning"
+    assert "chance for 3 classes" in finding.message
+
+
+def test_a_flat_loss_whose_weights_barely_move_is_a_warning():
+    class Model(Scripted):
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), lr=1e-7)
+
+    finding = only(findings(Model(lambda step: 0.4 + noise())))
+    assert finding.severity == "warning"
+    assert "weights barely move" in finding.message
+
+
+def test_a_late_collapse_that_recovers_and_returns_is_two_findings():
+    def curve(step):
+        return 2.0 if 150 <= step < 250 or step >= 320 else 0.2 + 1.8 * 0.9**step + noise()
+
+    first, second = findings(Scripted(curve), steps=410)
+    assert 150 < first.step < 250 <= first.resolved_step < 320 < second.step
+    assert "since step 150" in first.message
+    assert second.resolved_step is None
+
+
+def test_a_flat_start_is_resolved_when_learning_begins():
+    finding = only(findings(Scripted(lambda step: 1.0986 * 0.97 ** max(0, step - 150) + noise()), steps=230))
+    assert finding.step < 150 < finding.resolved_step
+
+
+@pytest.mark.parametrize(
+    "curve",
+    [
+        lambda step: 0.3 + 0.9**step + noise(),
+        lambda step: max(0.3, 1 - step / 30),
+        lambda step: max(0.0, 1 - step / 30),
+        lambda step: noise(1),
+        lambda step: 1 - step / 3000 + noise(0.001),
+    ],
+    ids=["noisy-plateau", "exact-plateau", "margin-satisfied", "policy-loss", "slow-descent"],
+)
+def test_silent_on_the_curves_of_correct_training(curve):
+    assert findings(Scripted(curve)) == []
+
+
+def test_silent_during_a_warm_up():
+    assert findings(scheduled(lambda step: step / 1e6)) == []
+
+
+def test_silent_on_adversarial_losses():
+    class Model(Scripted, ManualClassifier):
+        def configure_optimizers(self):
+            return [torch.optim.Adam(part.parameters()) for part in (self.encoder, self.head)]
+
+        def training_step(self, batch, batch_idx):
+            for optimizer in self.optimizers():
+                optimizer.zero_grad()
+                self.manual_backward(self.loss(batch))
+                optimizer.step()
+
+    assert findings(Model(lambda step: 0.693 + noise())) == []
+
+
+@pytest.mark.parametrize("name", ["train_loss", "retrieval_loss"])
+def test_a_loss_that_is_logged_but_not_returned_is_watched(name):
+    class Model(Scripted, ManualClassifier):
+        def training_step(self, batch, batch_idx):
+            loss = self.loss(batch)
+            self.log(name, loss)
+            self.log("val_loss", noise())
+            self.zero_grad()
+            loss.backward()
+            self.optimizers().step()
+
+    assert f"`{name}` has been 0.75" in only(findings(Model(lambda step: 0.75), steps=60)).message
+
+
+def test_the_loss_given_to_manual_backward_is_watched():
+    class Model(Scripted, ManualClassifier):
+        pass
+
+    assert "0.75" in only(findings(Model(lambda step: 0.75), steps=60)).message
+
+
+class Measured(Classifier):
+    """Its loss falls; its accuracy is zero throughout if `broken`."""
+
+    def __init__(self, broken, call="forward"):
+        super().__init__()
+        self.broken, self.call = broken, call
+        self.accuracy = MulticlassAccuracy(3, average="micro")
+
+    def training_step(self, batch, batch_idx):
+        x, y = batch
+        guesses = (y + 1) % 3 if self.broken else self(x).argmax(1)
+        getattr(self.accuracy, self.call)(guesses, y)
+        self.log("hits", (guesses == y).float().mean())
+        return self.loss(batch)
+
+
+@pytest.mark.parametrize("broken", [True, False], ids=["stuck", "rising"])
+@pytest.mark.parametrize("monitor", ["hits", "accuracy", None], ids=["logged-name", "attribute-name", "metric"])
+def test_monitor_watches_that_value_instead_of_the_loss(monitor, broken):
+    model = Measured(broken)
+    check = watch(ConstantLoss(monitor=monitor or model.accuracy), model, steps=130)
+    assert [f"`{monitor or 'MulticlassAccuracy'}` has been 0 " in f.message for f in check.findings] == [True] * broken
+
+
+def test_a_metric_that_is_only_updated_is_watched_and_left_as_it_is():
+    model = Measured(broken=True, call="update")
+    assert only(watch(ConstantLoss(monitor=model.accuracy), model, steps=300).findings).code == "constant-loss"
+    assert model.accuracy.update_count == 300
+
+
+def test_a_value_logged_once_is_not_taken_for_a_constant_one():
+    class Model(Classifier):
+        def training_step(self, batch, batch_idx):
+            if self.global_step == 0:
+                self.log("score", 0.5)
+            return self.loss(batch)
+
+    assert watch(ConstantLoss(monitor="score"), Model(), steps=70).findings == []
+
+
+def test_a_monitored_name_that_is_never_logged_is_skipped_not_passed(capsys):
+    fit(Classifier(), ConstantLoss(monitor="acuracy"), steps=5)
+    assert "ConstantLoss  skipped (no finite value of `acuracy` was logged)" in capsys.readouterr().err
+
+
+def test_a_triplet_loss_is_constant_because_another_optimizer_is_stepped():
+    class Model(ManualClassifier):
+        def __init__(self):
+            super().__init__()
+            del self.head
+            self.optimizer = torch.optim.Adam(nn.Linear(8, 16).parameters())
+
+        def training_step(self, batch, batch_idx):
+            loss = nn.functional.triplet_margin_loss(*map(self.encoder, batch))
+            self.optimizer.zero_grad()
+            self.manual_backward(loss)
+            self.optimizer.step()
+            return loss
+
+    guard = watch(GradGuard(), Model(), steps=80, data=loader(*torch.randn(3, 16, 8)))
+    finding = only(alerts(guard))
+    assert (finding.code, finding.severity) == ("stale-weights", "error")
+    assert "the optimizer that is stepped holds other objects" in finding.message
+    assert any("constant-loss" in note for note in finding.notes)

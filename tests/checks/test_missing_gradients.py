@@ -1,0 +1,161 @@
+import pytest
+import torch
+from kit import ENCODER, HEAD, Classifier, ManualClassifier, alerts, only, watch
+from torch import nn
+
+from lightning_gradguard import GradGuard, MissingGradients
+
+
+def found(model, steps=70, **arguments):
+    return [(f.code, f.subjects) for f in alerts(watch(MissingGradients(), model, steps=steps, **arguments))]
+
+
+class Cut(Classifier):
+    def __init__(self, when=lambda step: True):
+        super().__init__()
+        self.when = when
+
+    def forward(self, x):
+        features = self.encoder(x)
+        return self.head(features.detach() if self.when(self.global_step) else features)
+
+
+@pytest.mark.parametrize("arguments", [{}, {"accumulate_grad_batches": 4}], ids=["plain", "accumulating"])
+def test_the_parameters_behind_a_detach_are_one_finding(arguments):
+    assert found(Cut(), **arguments) == [("no-gradient", ENCODER)]
+
+
+def test_a_layer_that_is_never_called_is_named():
+    model = Classifier()
+    model.spare = nn.Linear(2, 2)
+    assert found(model) == [("no-gradient", ("spare.weight", "spare.bias"))]
+
+
+def test_a_dead_relu_is_a_zero_gradient():
+    model = Classifier()
+    model.encoder[1] = nn.ReLU()
+    nn.init.constant_(model.encoder[0].bias, -100)
+    assert found(model) == [("zero-gradient", (*ENCODER, "head.weight"))]
+
+
+def test_encoders_read_through_a_forward_hook_are_named():
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            del self.encoder
+            self.encoders = nn.ModuleList(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(2))
+            self.captured = []
+            for encoder in self.encoders:
+                encoder.register_forward_hook(self.capture)
+
+        def capture(self, module, inputs, output):
+            self.captured.append(output.detach())
+
+        def forward(self, x):
+            self.captured = []
+            for encoder in self.encoders:
+                encoder(x)
+            return self.head(torch.cat(self.captured, dim=1))
+
+    finding = only(alerts(watch(GradGuard(), Model(), steps=70)))
+    assert finding.code == "no-gradient"
+    assert finding.subjects == tuple(f"encoders.{i}.0.{kind}" for i in range(2) for kind in ("weight", "bias"))
+
+
+@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
+@pytest.mark.parametrize("base", [Classifier, ManualClassifier])
+def test_a_run_without_any_backward_pass_is_found(base):
+    class Model(base):
+        def training_step(self, batch, batch_idx):
+            self.loss(batch)
+
+    assert found(Model()) == [("no-gradient", (*ENCODER, *HEAD))]
+
+
+def test_a_cut_that_begins_late_recovers_and_returns_is_two_findings():
+    model = Cut(lambda step: 100 <= step < 260 or step >= 320)
+    first, second = alerts(watch(MissingGradients(), model, steps=480))
+    assert (first.code, first.subjects) == (second.code, second.subjects) == ("no-gradient", ENCODER)
+    assert 100 <= first.step < 260 <= first.resolved_step < 320 <= second.step
+    assert second.resolved_step is None
+
+
+def test_a_layer_that_learns_on_some_batches_is_no_fault():
+    assert found(Cut(lambda step: step % 10), steps=150) == []
+
+
+def test_an_expert_that_the_router_never_picks_is_no_fault():
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.experts = nn.ModuleList(nn.Linear(8, 8) for _ in range(4))
+
+        def forward(self, x):
+            return super().forward(x + self.experts[int(x[0, :3].argmax())](x))
+
+    model = Model()
+    assert found(model, steps=120) == []
+    assert model.experts[3].weight.grad is None
+
+
+def test_a_list_whose_last_layer_is_skipped_is_not_taken_for_experts():
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList(nn.Linear(8, 8) for _ in range(3))
+
+        def forward(self, x):
+            for block in self.blocks[:-1]:
+                x = block(x)
+            return super().forward(x)
+
+    assert found(Model()) == [("no-gradient", ("blocks.2.weight", "blocks.2.bias"))]
+
+
+class Adapted(Classifier):
+    def __init__(self, down):
+        super().__init__()
+        self.down, self.up = nn.Parameter(down), nn.Parameter(torch.zeros(2, 8))
+
+    def forward(self, x):
+        return super().forward(x + x @ self.down @ self.up)
+
+
+def test_an_adapter_with_one_half_at_zero_is_no_fault():
+    assert found(Adapted(torch.randn(8, 2))) == []
+
+
+def test_an_adapter_with_both_halves_at_zero_never_starts():
+    assert found(Adapted(torch.zeros(8, 2))) == [("zero-gradient", ("down", "up"))]
+
+
+def test_a_bias_before_batch_norm_is_no_fault():
+    model = Classifier()
+    model.encoder.insert(1, nn.BatchNorm1d(16))
+    assert watch(GradGuard(), model, steps=120).findings == []
+
+
+def test_a_bias_that_a_difference_cancels_exactly_is_no_fault():
+    class Model(Classifier):
+        def forward(self, x):
+            return self.head(self.encoder(x)) - self.head(self.encoder(-x))
+
+    model = Model()
+    assert found(model) == []
+    assert not model.head.bias.grad.any()
+
+
+def test_a_margin_loss_that_every_sample_satisfies_is_no_fault():
+    class Model(Classifier):
+        def loss(self, batch):
+            return torch.relu(super().loss(batch) - 0.9)
+
+    model = Model()
+    assert found(model, steps=250) == []
+    assert not model.head.weight.grad.any()
+
+
+def test_frozen_parameters_are_no_fault():
+    model = Classifier()
+    model.encoder.requires_grad_(False)
+    assert found(model) == []
