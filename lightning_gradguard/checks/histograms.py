@@ -61,6 +61,7 @@ class GradientHistograms(Check):
                 code="check-skipped",
                 severity="info",
                 message=f"histograms are capped at {self.max_parameters} of {len(trainable)} parameters, evenly spaced",
+                subjects=[type(self).__name__],
                 hint="raise `GradientHistograms(max_parameters=...)` to see more; every check still covers all of them",
                 cause="histogram cap",
             )

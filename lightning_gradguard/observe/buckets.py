@@ -13,7 +13,7 @@ from lightning_gradguard.observe.observations import Floats
 from lightning_gradguard.signals import Histogram
 
 _SAMPLE = 4096
-_OCTAVES = 20
+_OCTAVES_BELOW_BULK = 12
 
 
 def histograms(gradients: Mapping[str, Tensor], loss_scale: float) -> list[Histogram]:
@@ -39,7 +39,10 @@ def count(name: str, sample: Floats, extremes: Floats, weight: float) -> Histogr
     known = [float(sample.min()), float(sample.max()), *extremes[np.isfinite(extremes)].tolist()]
     minimum, maximum = min(known), max(known)
     top = int(np.frexp(max(-minimum, maximum))[1])
-    powers = np.ldexp(1.0, np.arange(top - _OCTAVES, top))
+    # The finest bucket follows the bulk, however far above it the extremes are.
+    octaves = np.frexp(sample[sample != 0])[1]
+    bulk = int(np.median(octaves)) if len(octaves) else top
+    powers = np.ldexp(1.0, np.arange(max(bulk - _OCTAVES_BELOW_BULK, np.finfo(float).minexp), top))
     edges = np.concatenate([-powers[::-1], powers])
     edges = np.append(edges[(edges >= minimum) & (edges < maximum)], maximum)
     counts = np.bincount(np.searchsorted(edges, sample), minlength=len(edges))
