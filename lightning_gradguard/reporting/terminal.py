@@ -51,7 +51,8 @@ def _say(level: int, text: str) -> None:
     # tqdm takes its bars off the screen meanwhile; Rich has replaced `sys.stderr` and does so itself.
     with tqdm.external_write_mode(file=sys.stderr):
         if not _logging_prints(level):
-            print(f"\n{text}", file=sys.stderr, flush=True)
+            # In one write, or Rich redraws its bar before the last line.
+            print(f"\n{text}\n", end="", file=sys.stderr, flush=True)
         log.log(level, "%s", text)
 
 
