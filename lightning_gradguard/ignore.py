@@ -6,12 +6,13 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from lightning_gradguard.findings import CODES
 from lightning_gradguard.names import covers
 from lightning_gradguard.settings import SettingError, strings, suggestion
 from lightning_gradguard.signals import Symptom
 
 _LOOKS_LIKE_CODE = re.compile(r"[A-Za-z]+(-[A-Za-z]+)+")
-_COMMENT = re.compile(r"#\s*gradguard:\s*ignore(?![\w-])(?:\[(?P<codes>[^\]]*)\])?")
+_COMMENT = re.compile(r"#\s*gradguard:\s*ignore(?![\w-])(?:\s*\[(?P<codes>[^\]]*)\])?")
 
 
 class Entry(NamedTuple):
@@ -67,6 +68,9 @@ class IgnoreList:
             if entry.text in self.used:
                 continue
             if entry.glob and not any(covers(entry.glob, name) for name in names):
-                yield f"`ignore` entry `{entry.text}` never matched{suggestion(entry.glob, names)}"
+                # `constant_loss` could be a module, so it was not refused; it is likelier to be a code.
+                code = entry.text.replace("_", "-")
+                nearest = suggestion(entry.glob, [code] if code in CODES else names)
+                yield f"`ignore` entry `{entry.text}` never matched{nearest}"
             else:
                 yield f"`ignore` entry `{entry.text}` never matched a finding"
