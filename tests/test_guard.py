@@ -183,3 +183,15 @@ def test_a_module_name_that_matches_nothing_raises_before_the_first_step_with_a_
 def test_a_bare_string_names_one_module_even_one_built_in_configure_model():
     guard = watch(GradGuard(gradcheck=GradCheck(modules="encoder.late")), BuiltLate(), steps=25)
     assert only(guard.probes).subject == "encoder.late"
+
+
+def test_raise_also_fires_for_a_finding_of_the_last_window():
+    guard = GradGuard(action="raise", action_on="warning")
+
+    class Model(Classifier):
+        def loss(self, batch):
+            loss = super().loss(batch)
+            return loss - loss.detach() + 0.5
+
+    with pytest.raises(GradGuardError):
+        fit(Model(), guard, steps=55)

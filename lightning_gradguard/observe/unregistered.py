@@ -22,7 +22,7 @@ def find_unregistered(model: nn.Module) -> dict[str, Tensor]:
     """Leaves with a gradient that the model's attributes hold, by attribute path."""
     modules = list(model.named_modules())
     seen = {id(module) for _, module in modules} | {id(parameter) for parameter in model.parameters()}
-    found = {}
+    found: dict[str, Tensor] = {}
     for name, module in modules:
         for attribute, value in vars(module).items():
             if attribute not in _MODULE_INTERNALS:

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from kit import ENCODER, HEAD, Classifier, ManualClassifier, alerts, only, watch
@@ -159,3 +161,29 @@ def test_frozen_parameters_are_no_fault():
     model = Classifier()
     model.encoder.requires_grad_(False)
     assert found(model) == []
+
+
+def test_an_ema_teacher_outside_the_optimizer_is_quiet():
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.teacher = copy.deepcopy(self.head)
+
+        def on_train_batch_end(self, *_):
+            with torch.no_grad():
+                for a, b in zip(self.teacher.parameters(), self.head.parameters(), strict=True):
+                    a.lerp_(b, 0.01)
+
+        def configure_optimizers(self):
+            return torch.optim.Adam([*self.encoder.parameters(), *self.head.parameters()], lr=1e-2)
+
+    assert watch(GradGuard(), Model(), steps=130).findings == []
+
+
+@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
+def test_a_delayed_start_of_the_whole_model_resolves():
+    class Model(Classifier):
+        def training_step(self, batch, batch_idx):
+            return None if self.global_step < 70 else self.loss(batch)
+
+    assert only(watch(GradGuard(), Model(), steps=150).findings).resolved_step

@@ -186,3 +186,18 @@ def test_a_frozen_layer_and_a_target_network_are_no_fault():
     model.encoder.requires_grad_(False)
     model.target = copy.deepcopy(model.head)
     assert watch(GradGuard(), model).findings == []
+
+
+def test_gradients_cleared_from_late_on_are_found():
+    class Model(Classifier):
+        def on_before_optimizer_step(self, optimizer):
+            if self.global_step >= 200:
+                self.encoder.zero_grad()
+
+    assert only(alerts(watch(GradGuard(), Model(), steps=350))).subjects == ENCODER
+
+
+def test_a_stale_layer_is_found_with_lbfgs():
+    model = Classifier()
+    model.configure_optimizers = lambda: torch.optim.LBFGS(model.head.parameters(), lr=0.1, max_iter=3)
+    assert only(alerts(watch(GradGuard(), model))).subjects == ENCODER
