@@ -11,9 +11,9 @@ trainer:
           # For how many batches the value must be constant.
           patience: 50
 
-        # Reports parameters whose gradient is None or all zero.
+        # Reports parameters whose gradient is None or zero, and loss terms that have none.
         missing_gradients:
-          # For how many batches it must be missing; twice as many if there once was one.
+          # For how many batches it must be missing, unless a trace proves a cut; up to twice as many if there was one.
           patience: 50
 
         # Reports parameters that get a gradient but no update.
@@ -53,3 +53,8 @@ trainer:
 
         # How often gradients are read.
         every_n_steps: 1
+
+        # Whether a step may be traced to find the line at fault: the first, and others on suspicion.
+        trace: true
+        # Whether a batch that ends the run may be run once more to trace it.
+        replay: true

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lightning_gradguard.checks.stale_weights import StaleWeights
     from lightning_gradguard.findings import Finding, GradGuardError, Location, ProbeResult
     from lightning_gradguard.guard import GradGuard
+    from lightning_gradguard.plain_loop import explain
     from lightning_gradguard.probing.api import probe
     from lightning_gradguard.signals import Recovery, Symptom
 
@@ -31,6 +32,7 @@ __all__ = [
     "Recovery",
     "StaleWeights",
     "Symptom",
+    "explain",
     "probe",
 ]
 
@@ -49,6 +51,7 @@ _HOMES = {
     "Recovery": "signals",
     "StaleWeights": "checks.stale_weights",
     "Symptom": "signals",
+    "explain": "plain_loop",
     "probe": "probing.api",
 }
 

@@ -28,6 +28,10 @@ else:
         """Both packages' Trainers test for their own class."""
 
 
+# Lightning attaches these bound methods of the module to every callback.
+_LENT_BY_LIGHTNING = ("log", "log_dict")
+
+
 class SessionCallback(_EitherCallback):
     """Base of ``GradGuard`` and of every check."""
 
@@ -55,7 +59,7 @@ class SessionCallback(_EitherCallback):
 
     def __getstate__(self) -> dict[str, Any]:
         """Libraries pickle their callbacks with the model; a live run must not go along."""
-        return {key: value for key, value in vars(self).items() if key != "_session"}
+        return {key: value for key, value in vars(self).items() if key not in ("_session", *_LENT_BY_LIGHTNING)}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Libraries train a copy of their callbacks; the user still asks the original."""
@@ -79,7 +83,13 @@ class SessionCallback(_EitherCallback):
             self._session.restore(earlier.state())
 
     @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._session is not None:
+            self._session.release()
+
+    @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._let_go_of_module()
         if self._session is not None:
             self._session.release()
 
@@ -95,7 +105,7 @@ class SessionCallback(_EitherCallback):
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._session is not None:
-            self._session.begin_batch(batch)
+            self._session.begin_batch(batch, batch_idx)
 
     # Under manual optimization these three run inside `training_step`, where Dynamo would trace them.
     @override
@@ -143,3 +153,8 @@ class SessionCallback(_EitherCallback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._session is not None:
             self._session.finish(exception)
+        self._let_go_of_module()
+
+    def _let_go_of_module(self) -> None:
+        for name in _LENT_BY_LIGHTNING:
+            vars(self).pop(name, None)

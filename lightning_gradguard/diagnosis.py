@@ -112,9 +112,10 @@ class Diagnosis:
             return self._add(replace(symptom, subjects=tuple(fresh)), step)
         case = same[-1]
         worse = SEVERITY_RANK[symptom.severity] > SEVERITY_RANK[case.symptom.severity]
-        if fresh or worse:
+        better = worse or (case.symptom.location is None and symptom.location is not None)
+        if fresh or better:
             subjects = tuple(dict.fromkeys([*case.symptom.subjects, *fresh]))
-            case.symptom = replace(symptom if worse else case.symptom, subjects=subjects)
+            case.symptom = replace(symptom if better else case.symptom, subjects=subjects)
             case.open_subjects += fresh
             case.step = step if worse else case.step
             self._write(case)
@@ -177,7 +178,7 @@ class Diagnosis:
             location=symptom.location,
             label=symptom.label,
             hint="\n".join(filter(None, [symptom.hint, self._how_to_ignore(symptom)])),
-            notes=(*symptom.notes, *case.remarks.values()),
+            notes=(*_call_note(symptom), *symptom.notes, *case.remarks.values()),
             resolved_step=case.resolved_step,
         )
         self.revision += 1
@@ -211,8 +212,16 @@ class Diagnosis:
         return set(symptom.subjects) <= set(self.parameters)
 
 
+def _call_note(symptom: Symptom) -> list[str]:
+    call = symptom.call
+    if call is None:
+        return []
+    return [f"this line is in a library; your code calls it at {call} in {call.function}\n{call.source}".rstrip()]
+
+
 def _key(symptom: Symptom) -> tuple[object, ...]:
-    location = symptom.location
+    # What concerns the whole run, like its loss, is one finding whichever line is blamed.
+    location = symptom.location if symptom.subjects or not symptom.follows else None
     return symptom.code, symptom.cause, location and (location.file, location.line)
 
 

@@ -15,6 +15,7 @@ CODES = (
     "constant-loss",
     "no-gradient",
     "zero-gradient",
+    "detached-loss-term",
     "stale-weights",
     "wrong-gradient",
     "check-skipped",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, cast
 
 from lightning_gradguard import ignore as ignoring
 from lightning_gradguard.callback import SessionCallback
@@ -16,7 +16,7 @@ from lightning_gradguard.checks.stale_weights import StaleWeights
 from lightning_gradguard.findings import CODES
 from lightning_gradguard.options import Options
 from lightning_gradguard.panel import reject_duplicates
-from lightning_gradguard.settings import SettingError, one_of, positive_int
+from lightning_gradguard.settings import SettingError, flag, one_of, positive_int
 
 
 class GradGuard(SessionCallback):
@@ -26,7 +26,7 @@ class GradGuard(SessionCallback):
 
     Args:
         constant_loss: Reports a loss that does not move.
-        missing_gradients: Reports parameters whose gradient is None or zero.
+        missing_gradients: Reports parameters whose gradient is None or zero, and loss terms that have none.
         stale_weights: Reports parameters that get a gradient but no update.
         gradcheck: Compares backward passes with float64 finite differences.
         histograms: Logs gradient histograms.
@@ -35,6 +35,8 @@ class GradGuard(SessionCallback):
         action: What a finding does besides being reported: nothing, end training, or raise ``GradGuardError``.
         action_on: The lowest severity that triggers ``action``.
         every_n_steps: How often gradients are read.
+        trace: Whether a step may be traced to find the line at fault: the first, and others on suspicion.
+        replay: Whether a batch that ends the run may be run once more to trace it.
 
     Raises:
         ValueError: If a setting is wrong. The message names it.
@@ -61,6 +63,8 @@ class GradGuard(SessionCallback):
         action: Literal["warn", "stop", "raise"] = "warn",
         action_on: Literal["error", "warning"] = "error",
         every_n_steps: int = 1,
+        trace: bool = True,
+        replay: bool = True,
     ) -> None:
         self._members = [
             *_built_in("constant_loss", constant_loss, ConstantLoss),
@@ -79,6 +83,8 @@ class GradGuard(SessionCallback):
             action=action,
             action_on=action_on,
             every_n_steps=positive_int("every_n_steps", every_n_steps),
+            trace=flag("trace", trace),
+            replay=flag("replay", replay),
         )
 
     def _checks(self) -> list[Check]:
@@ -98,4 +104,4 @@ def _extra(checks: object) -> list[Check]:
     for check in listed:
         if not isinstance(check, Check):
             raise SettingError(f"`extra_checks` takes instances of `Check`, not {check!r}")
-    return listed
+    return cast(list[Check], listed)

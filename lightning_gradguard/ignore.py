@@ -46,9 +46,10 @@ class IgnoreList:
 
     def remaining_subjects(self, symptom: Symptom) -> list[str] | None:
         """The subjects that are not ignored, or None if the whole symptom is."""
-        comment = _COMMENT.search(symptom.location.source) if symptom.location else None
-        if comment and (comment["codes"] is None or symptom.code in re.split(r"[\s,]+", comment["codes"])):
-            return None
+        for location in filter(None, (symptom.location, symptom.call)):
+            comment = _COMMENT.search(location.source)
+            if comment and (comment["codes"] is None or symptom.code in re.split(r"[\s,]+", comment["codes"])):
+                return None
         subjects = list(symptom.subjects)
         ignored: set[str] = set()
         whole = False

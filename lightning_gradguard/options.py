@@ -15,3 +15,5 @@ class Options:
     action: str = "warn"
     action_on: str = "error"
     every_n_steps: int = 1
+    trace: bool = True
+    replay: bool = True

@@ -33,6 +33,8 @@ class Panel:
     def __init__(self, checks: Sequence[Check]) -> None:
         reject_duplicates(checks)
         self.checks = checks
+        for check in checks:
+            check._note_settings()
         self._failed: set[str] = set()
         self._methods: dict[str, list[tuple[str, Any]]] = {}
 

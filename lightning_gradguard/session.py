@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -24,6 +25,8 @@ from lightning_gradguard.reporting.reporter import Reporter
 from lightning_gradguard.results import Results
 from lightning_gradguard.settings import SettingError
 from lightning_gradguard.signals import Histogram, Recovery, Signal, Symptom, failure
+from lightning_gradguard.tracing.origins import Origins
+from lightning_gradguard.tracing.selftest import why_tracing_fails
 
 if TYPE_CHECKING:
     from lightning_gradguard.checks.base import Check
@@ -65,11 +68,16 @@ class Session:
         self._frozen: Sequence[str] = ()
         self._triggers: list[Finding] = []
         self._share_results()
+        self._untraceable = why_tracing_fails() if self._options.trace else ""
+        self._origins, self._setting_up = Origins(), ExitStack()
+        if self._options.trace and not self._untraceable:
+            self._setting_up.enter_context(self._origins.watching())
 
-    def begin_batch(self, data: Any) -> None:
+    def begin_batch(self, data: Any, index: int) -> None:
         if not self._started:
+            self.release()
             self._guarded(self._start)
-        self._observe(self._begin_batch, data)
+        self._observe(self._begin_batch, data, index)
 
     def before_backward(self, loss: Tensor) -> None:
         self._observe(Observer.before_backward, loss)
@@ -84,6 +92,8 @@ class Session:
         self._observe(self._end_batch, outputs)
 
     def release(self) -> None:
+        """Remove every hook and patch."""
+        self._setting_up.close()
         if self._observer is not None:
             self._guarded(self._observer.release)
 
@@ -94,10 +104,12 @@ class Session:
 
     def finish(self, exception: BaseException | None = None) -> None:
         """Judge what is left and give the summary."""
-        if self._finished or not (self._started or exception is None):
+        if exception is not None and self._observer is not None:
+            self._guarded(self._observer.on_exception, exception)
+        self.release()
+        if self._finished or not self._started:
             return
         self._finished = True
-        self.release()
         if self._observer is not None:
             self._guarded(self._close_window, self._observer, True)
         self._stop_observing()
@@ -131,11 +143,17 @@ class Session:
         assert trainer is not None
         assert module is not None
         run = Run(module, manual=not module.automatic_optimization, takes_histograms=self._reporter.takes_histograms)
+        run.can_trace = self._options.trace and not self._untraceable
+        run.can_replay = self._options.replay
         failures = self._panel.ask("start", run)
+        if self._untraceable:
+            failures.append(_no_tracing(self._untraceable))
         self._started = True
         if self._saved:
             self._recall(self._saved, run)
-        self._observer = Observer(trainer, run, self._options.every_n_steps, self._on_backward, self._guarded)
+        self._observer = Observer(
+            trainer, run, self._options.every_n_steps, self._on_backward, self._guarded, self._origins
+        )
         self._step = self._observer.step
         self._hear(failures)
 
@@ -153,17 +171,23 @@ class Session:
             self._diagnosis, self._probes = Diagnosis(IgnoreList(self._options.ignore)), {}
             self._panel.ask("start", run)
 
-    def _begin_batch(self, observer: Observer, data: Any) -> None:
+    def _begin_batch(self, observer: Observer, data: Any, index: int) -> None:
         batch = observer.begin_batch(data)
         self._step = batch.step
         self._batches += 1
         self._hear(self._panel.ask("before_batch", batch))
+        observer.begin_trace(batch, index)
 
     def _on_backward(self, backward: Backward) -> None:
+        if backward.crash:
+            self._diagnosis.parameters = backward.parameters.select(backward.norms != FROZEN)
         self._hear(self._panel.ask("after_backward", backward))
 
     def _end_batch(self, observer: Observer, outputs: Any) -> None:
         self._hear(self._panel.ask("after_batch", observer.end_batch(outputs)))
+        if observer.tracer.error is not None:
+            error, observer.tracer.error = observer.tracer.error, None
+            self._hear([_no_tracing(str(error)) if isinstance(error, OverflowError) else failure("tracer", error)])
         if observer.schedule.closing:
             self._close_window(observer, False)
 
@@ -253,3 +277,8 @@ class Session:
             # Spawned workers get no `on_exception`, and some libraries swallow the error.
             self.finish(error)
             raise error
+
+
+def _no_tracing(reason: str) -> Symptom:
+    message = f"steps are not traced, so findings come without lines: {reason}"
+    return Symptom(code="check-skipped", severity="info", message=message, cause="tracing")

@@ -20,6 +20,7 @@ class Symptom:
             ``{gets|get}`` for the word that fits one or several of them.
         subjects: Dotted names of parameters or modules.
         location: The line to blame.
+        call: The user's own line that leads there, when that is inside a library.
         label: What happens at that line.
         hint: What to do.
         notes: Further facts.
@@ -34,6 +35,7 @@ class Symptom:
     message: str
     subjects: Sequence[str] = ()
     location: Location | None = None
+    call: Location | None = None
     label: str = ""
     hint: str = ""
     notes: Sequence[str] = ()

@@ -1,5 +1,7 @@
 import copy
+import gc
 import pickle
+import weakref
 
 import lightning as L
 import pytest
@@ -195,3 +197,19 @@ def test_raise_also_fires_for_a_finding_of_the_last_window():
 
     with pytest.raises(GradGuardError):
         fit(Model(), guard, steps=55)
+
+
+def test_a_guard_kept_for_its_findings_does_not_keep_the_model():
+    guard, model = GradGuard(), ForgottenEncoder()
+    fit(model, guard)
+    weight = weakref.ref(model.head.weight)
+    del model
+    gc.collect()
+    assert guard.findings
+    assert weight() is None
+
+
+def test_a_used_guard_pickles_without_the_model():
+    guard = GradGuard()
+    fit(ForgottenEncoder(), guard)
+    assert b"ForgottenEncoder" not in pickle.dumps(guard)

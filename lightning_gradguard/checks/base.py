@@ -69,5 +69,14 @@ class Check(SessionCallback):
     def _checks(self) -> list[Check]:
         return [self]
 
+    def __getstate__(self) -> dict[str, Any]:
+        """What ``start`` and later calls added belongs to one run, and may hold parts of its model."""
+        state = super().__getstate__()
+        kept = state.get("_attributes_before_start", state)
+        return {key: value for key, value in state.items() if key in kept}
+
+    def _note_settings(self) -> None:
+        vars(self).setdefault("_attributes_before_start", {*vars(self), "_own_results"})
+
     def _defines(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Check, method) or method in vars(self)

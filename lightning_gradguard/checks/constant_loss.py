@@ -13,15 +13,19 @@ from typing_extensions import override
 
 from lightning_gradguard.checks.base import Check
 from lightning_gradguard.checks.loss_history import FLAT_AFTER, LossHistory
+from lightning_gradguard.checks.stale_lines import StaleLines, at
 from lightning_gradguard.observe.observations import Run, Window
 from lightning_gradguard.settings import SettingError, positive_int
 from lightning_gradguard.signals import Recovery, Signal, Symptom
+from lightning_gradguard.tracing.chance import Standing, standing
+from lightning_gradguard.tracing.record import Trace
 
 _CODE = "constant-loss"
 _FEWEST_REPEATS = 5
 _CREEPING = 1e-5
 _REMEMBERED_UPDATES = 5
 _AFTER_WARM_UP = 40
+_TRACED_BATCHES = 3
 
 
 class ConstantLoss(Check):
@@ -58,6 +62,9 @@ class ConstantLoss(Check):
         self._history = LossHistory()
         self._update_ratios: list[float] = []
         self._reported = False
+        self._traces: list[Trace] = []
+        self._traced_level: float | None = None
+        self._standing: Standing | None = None
 
     @override
     def examine(self, window: Window) -> Iterator[Signal]:
@@ -68,11 +75,12 @@ class ConstantLoss(Check):
             self._update_ratios = [*self._update_ratios[1 - _REMEMBERED_UPDATES :], float(np.median(ratios))]
         if not len(window.losses) or not history.count:
             return
+        self._trace_plateau(window)
         symptom = self._constant(window) or self._flat(window)
         if symptom is not None:
             self._reported = True
             yield symptom
-        elif self._reported and history.repeats < _FEWEST_REPEATS and (history.learned or history.count < FLAT_AFTER):
+        elif self._reported and history.repeats < _FEWEST_REPEATS and self._has_left_plateau():
             self._reported = False
             yield Recovery(_CODE)
 
@@ -102,13 +110,42 @@ class ConstantLoss(Check):
         self._history = LossHistory(**memory["history"])
         self._update_ratios, self._reported = list(memory["ratios"]), bool(memory["reported"])
 
+    def _has_left_plateau(self) -> bool:
+        return self._history.count < FLAT_AFTER or (self._history.learned and not self._has_learned_nothing())
+
+    def _has_learned_nothing(self) -> bool:
+        """The loss has moved, but only to chance: by learning the mean of the targets, or by falling back."""
+        history, known = self._history, self._standing or Standing()
+        return bool(known.chance) and (
+            known.ignores_input or not history.keeps_progress(history.level, either_way=False)
+        )
+
+    def _trace_plateau(self, window: Window) -> None:
+        """Learn from a few traced batches how a loss that has come to rest compares with chance."""
+        history = self._history
+        level = history.repeated if history.repeats >= self.patience // 2 else history.level
+        if self._traced_level is not None and self._standing is None:
+            self._traces += [trace for trace in window.traces if trace.deep]
+            if len(self._traces) >= _TRACED_BATCHES:
+                self._standing, self._traces = standing(self._traces, level), []
+        elif self._traced_level is not None and abs(level - self._traced_level) > 0.15 * abs(self._traced_level):
+            self._traced_level = self._standing = None
+        resting = history.repeats >= self.patience // 2 or history.at_rest
+        # Half of a loss can be lost by learning the mean of the targets alone, but hardly nine tenths.
+        doubtful = history.repeats >= self.patience // 2 or abs(level) > abs(history.first[0]) / 10
+        if self._traced_level is None and resting and doubtful and level and self.monitor is None:
+            self._traced_level = level
+            window.run.request_trace(batches=_TRACED_BATCHES, deep=True)
+
     def _constant(self, window: Window) -> Symptom | None:
         history, value = self._history, self._history.repeated
         lasted = window.loss_steps[-1] - history.repeats_since + 1
         # A value that is logged once an epoch repeats seldom, but over many steps.
         if history.repeats < self.patience and (history.repeats < _FEWEST_REPEATS or lasted < 5 * self.patience):
             return None
-        if history.repeats < history.count and history.keeps_progress(value, either_way=self.monitor is not None):
+        known = self._standing or Standing()
+        progressed = history.keeps_progress(value, either_way=self.monitor is not None)
+        if history.repeats < history.count and progressed and not known.chance:
             return None
         if history.repeats < history.count and value == 0 and self.monitor is None:
             return None
@@ -118,44 +155,51 @@ class ConstantLoss(Check):
             code=_CODE,
             severity="warning",
             message=f"{_name(window)} has been {value:.6g} on every batch since step {history.repeats_since}",
+            notes=[known.chance] if known.chance else [],
             hint="check that it is computed from the model's outputs, and that those depend on the input",
+            **at(known.stack, "the loss is computed here"),
             follows=("*",),
         )
 
     def _flat(self, window: Window) -> Symptom | None:
         history = self._history
         adversarial = sum(optimizer.last_step is not None for optimizer in window.optimizers) > 1
-        if history.learned or not history.stalled or history.changes_sign or adversarial or _warming_up(window):
+        if not history.stalled or history.changes_sign or adversarial or _warming_up(window):
             return None
-        flat = f"{_name(window)} has stayed near {history.level:.4g} for {history.count} batches"
-        signs = [sign for sign in (self._at_chance(window), self._creeping()) if sign]
+        known = self._standing or Standing(chance=self._uniform_guess(window))
+        if history.learned and not self._has_learned_nothing():
+            return None
+        flat = f"{_name(window)} has stayed near {history.level:.4g} for {len(history.recent)} batches"
+        ratio = max(self._update_ratios, default=math.inf)
+        creeping = ratio < _CREEPING and not known.better
+        signs = [f"the weights barely move (by {ratio:.1g} of their size per step)"] * creeping
+        signs += [known.chance] * bool(known.chance)
+        signs += ["the outputs barely depend on the input"] * known.ignores_input
         if not signs:
             hint = "this is normal when fine-tuning a model that is already good, and for diffusion losses"
             return Symptom(code=_CODE, severity="info", message=flat, hint=hint, follows=("*",))
+        if creeping:
+            place = StaleLines(window, None).rate(window.optimizers[0])
+            hint = "check the learning rate in effect; a step usually changes weights by 1e-4 to 1e-2 of their size"
+        elif known.broadcast:
+            place = at(known.stack, f"shapes {known.broadcast} compare every prediction with every target")
+            hint = "give predictions and targets the same shape, with `squeeze` or `unsqueeze`"
+        else:
+            place = at(known.stack, "the loss is computed here")
+            hint = "check that inputs and targets belong together, and try to overfit a single batch"
+        message = f"{flat}, and {signs[0]}"
         return Symptom(
-            code=_CODE,
-            severity="warning",
-            message=f"{flat}, and {signs[0][0]}",
-            notes=[sign for sign, _ in signs[1:]],
-            hint=signs[-1][1],
-            follows=("*",),
+            code=_CODE, severity="warning", message=message, notes=signs[1:], hint=hint, follows=("*",), **place
         )
 
-    def _at_chance(self, window: Window) -> tuple[str, str] | None:
-        """Compare with a uniform guess among as many classes as the last layer has outputs."""
-        shapes = [tensor.shape for tensor in window.parameters.tensors[-1:] if tensor.ndim]
-        classes = max(2, shapes[0][0]) if shapes else 2
+    def _uniform_guess(self, window: Window) -> str:
+        """Without a trace, compare with a guess among as many classes as the last layer has outputs."""
+        last = window.parameters.tensors[-1] if window.parameters.sizes[-1:].any() else None
+        classes = max(2, len(last)) if last is not None and last.ndim else 2
         chance, history = math.log(classes), self._history
         if abs(history.level - chance) > 0.02 * chance or history.uncertainty > 0.02 * chance:
-            return None
-        hint = "check that inputs and labels belong together, and try to overfit a single batch"
-        return f"it sits at chance for {classes} classes (ln {classes} = {chance:.4g})", hint
-
-    def _creeping(self) -> tuple[str, str] | None:
-        if not self._update_ratios or max(self._update_ratios) >= _CREEPING:
-            return None
-        sign = f"the weights barely move ({max(self._update_ratios):.0e} of their size per step)"
-        return sign, "check the learning rate in effect; a step usually changes weights by 1e-4 to 1e-2 of their size"
+            return ""
+        return f"it sits at chance for {classes} classes (ln {classes} = {chance:.4g})"
 
 
 def _name(window: Window) -> str:

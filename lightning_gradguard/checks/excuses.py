@@ -16,7 +16,15 @@ from lightning_gradguard.observe.parameters import Parameters
 def cancelled_biases(parameters: Parameters, zero: Mask, learning: Mask) -> Mask:
     """Biases of layers that otherwise learn. A normalisation, a softmax or a difference removes any constant."""
     layers = {names.parent(name) for name in parameters.select(learning)}
-    return zero & np.array([is_bias(name) and names.parent(name) in layers for name in parameters.names], dtype=bool)
+    biases: Mask = np.array([is_bias(name) and names.parent(name) in layers for name in parameters.names], dtype=bool)
+    return zero & biases
+
+
+def matrices(parameters: Parameters) -> Mask:
+    """Weights with several dimensions. The gradient of a vector is mere noise in many healthy models."""
+    shapes = [tensor.shape if size else () for tensor, size in zip(parameters.tensors, parameters.sizes, strict=True)]
+    wide = [sum(length > 1 for length in shape) > 1 or len(shape) == 2 for shape in shapes]
+    return np.array([is_wide and not is_bias(name) for name, is_wide in zip(parameters.names, wide, strict=True)], bool)
 
 
 def is_bias(name: str) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lightning_gradguard.observe.observations import Floats, Mask, Window
-from lightning_gradguard.observe.parameters import realign
+from lightning_gradguard.observe.parameters import Parameters, realign
 
 
 class Ledger:
@@ -17,9 +17,9 @@ class Ledger:
         self._names: list[str] = []
         self._columns: dict[str, Floats] = {}
 
-    def align(self, window: Window) -> None:
-        """Follow the window's table of parameters."""
-        names = window.parameters.names
+    def align(self, parameters: Parameters) -> None:
+        """Follow the table of parameters."""
+        names = parameters.names
         if names is not self._names:
             self._columns = {key: realign(values, self._names, names, 0) for key, values in self._columns.items()}
             self._names = names

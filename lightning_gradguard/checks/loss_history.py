@@ -74,6 +74,12 @@ class LossHistory:
         return self.count >= FLAT_AFTER and not _differ(middle, last, share=0.005, errors=3)
 
     @property
+    def at_rest(self) -> bool:
+        """Like ``stalled``, but a little earlier and less strict: in time to gather evidence."""
+        middle, last = self.recent[-2 * _THIRD : -_THIRD], self.recent[-_THIRD:]
+        return self.count >= FLAT_AFTER - 2 * _START and not _differ(middle, last, share=0.02, errors=3)
+
+    @property
     def changes_sign(self) -> bool:
         return min(self.recent) < 0 < max(self.recent)
 

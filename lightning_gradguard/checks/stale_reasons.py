@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from lightning_gradguard.checks.ledger import Ledger
+from lightning_gradguard.checks.stale_lines import StaleLines, at
 from lightning_gradguard.findings import Severity
 from lightning_gradguard.observe.observations import NO_GRADIENT, Mask, OptimizerState, Rate, Window
 from lightning_gradguard.signals import Symptom
+from lightning_gradguard.tracing.record import Trace
 
 CODE = "stale-weights"
 _REAL_GRADIENT = 1e-3
@@ -24,7 +26,8 @@ class Inquiry:
         explained: The parameters that ``symptoms`` has given a reason for. The others are to be asked about again.
     """
 
-    def __init__(self, window: Window, ledger: Ledger, stale: Mask, patience: int) -> None:
+    def __init__(self, window: Window, ledger: Ledger, stale: Mask, patience: int, trace: Trace | None) -> None:
+        self._lines = StaleLines(window, trace)
         self._window, self._ledger, self._patience = window, ledger, patience
         self._open = stale.copy()
         self.explained = np.zeros_like(stale)
@@ -72,21 +75,29 @@ class Inquiry:
     def _in_no_optimizer(self) -> Iterator[Symptom]:
         window = self._window
         loose = ~window.held
-        yield from self._claim(
-            loose & ~window.parameters.registered,
-            "error",
-            "{it is|they are} not registered with the model",
-            notes=["`parameters()` and the checkpoint miss whatever is kept in a plain list, dict or tensor"],
-            hint="use `nn.ModuleList`, `nn.ModuleDict` or `nn.Parameter`, and convert a tensor before wrapping it",
-        )
+        unregistered = loose & ~window.parameters.registered & self._open
+        self._open &= ~(unregistered & self._lines.differentiated())
+        for place, assigned in self._lines.assignments(unregistered):
+            yield from self._claim(
+                assigned,
+                "error",
+                "{it is|they are} not registered with the model",
+                notes=["`parameters()` and the checkpoint miss whatever is kept in a plain list, dict or tensor"],
+                hint="use `nn.ModuleList`, `nn.ModuleDict` or `nn.Parameter`, and convert a tensor before wrapping it",
+                **place,
+            )
         for optimizer in window.optimizers:
             if optimizer.strangers and optimizer.managed:
                 yield from self._claim(
                     loose,
                     "error",
                     f"`{optimizer.name}` holds other objects",
-                    notes=[f"{optimizer.strangers} of the tensors in the optimizer are not in the model"],
+                    notes=[
+                        f"{optimizer.strangers} of the tensors in the optimizer are not in the model",
+                        *self._lines.replacements(loose & self._open),
+                    ],
                     hint="create or replace layers before `configure_optimizers` runs: in `__init__` or `setup`",
+                    **self._lines.optimizer(optimizer, "this takes the parameters that exist at that time"),
                 )
         # Weights that once moved without an optimizer, like a target network's, are set by hand.
         self._open &= ~(loose & self._ledger.flag("has_moved") & ~self._ledger.flag("was_held"))
@@ -94,7 +105,9 @@ class Inquiry:
             loose,
             "error",
             "{it is|they are} in no optimizer",
-            hint="pass every parameter that should learn to the optimizer; freeze the rest with `requires_grad_(False)`",
+            hint="give the optimizer every parameter that should learn; freeze the rest with `requires_grad_(False)`",
+            notes=self._lines.replacements(loose & self._open),
+            **self._lines.optimizer(self._lines.nearest_optimizer(loose & self._open), "this leaves them out"),
         )
 
     def _skipped_by_scaler(self) -> Iterator[Symptom]:
@@ -131,6 +144,7 @@ class Inquiry:
                     f"the `{optimizer.name}` that holds the model is never stepped",
                 ],
                 hint="step the optimizer that `self.optimizers()` returns",
+                **at(wrong.stepped_at, "this steps an optimizer that holds other objects"),
             )
         elif window.run.manual and ledger["waiting"][idle].max() < 3 * self._patience:
             self._open &= ~idle  # by hand, gradients may be accumulated for long
@@ -144,6 +158,7 @@ class Inquiry:
                 hint="call `optimizer.step()` after the backward pass"
                 if window.run.manual
                 else "an override of `optimizer_step` must call `optimizer.step(closure=optimizer_closure)`",
+                **self._lines.missing_step(optimizer),
             )
 
     def _erased(self) -> Iterator[Symptom]:
@@ -155,12 +170,14 @@ class Inquiry:
             severity,
             "the gradient is cleared before the optimizer's step",
             hint="call `zero_grad()` before the backward pass or after the step, not between them",
+            **self._lines.erasure(erased & cleared & self._open, "the gradient is cleared here"),
         )
         yield from self._claim(
             erased,
             severity,
             "the gradient is zeroed or clipped to nothing before the optimizer's step",
             hint="check for a clipping limit of zero, and for `zero_grad()` between the backward pass and the step",
+            **self._lines.erasure(erased & self._open, "the gradient becomes zero here"),
         )
 
     def _without_rate(self, optimizer: OptimizerState, group: Mask, rate: Rate) -> Iterator[Symptom]:
@@ -175,18 +192,21 @@ class Inquiry:
             )
         else:
             hint = f"check the schedule of `{optimizer.scheduler}`" if optimizer.scheduler else "set a rate above zero"
+        line = self._lines.rate(optimizer) if (group & self._open).any() else {}
         if rate.value == 0:
             others_train = any(other.value > 0 for state in self._window.optimizers for _, other in state.groups)
             severity: Severity = "info" if others_train or _decayed_to_zero(rate) else "warning"
             if rate.peak > 0:
                 notes.append(f"the rate went from {rate.recent[-2]:.3g} to zero at step {rate.since}")
             reason = "the learning rate is zero"
-            yield from self._claim(group, severity, reason, notes=notes, hint=hint, cause=f"zero rate, {severity}")
+            yield from self._claim(
+                group, severity, reason, notes=notes, hint=hint, cause=f"zero rate, {severity}", **line
+            )
         elif rate.rising and self._window.step - rate.since < self._patience:
             self._open &= ~group  # a warm-up may yet reach a rate that shows
         elif notes and rate.value < rate.configured / 100:
             reason = f"the learning rate is stuck at {rate.value:.3g} instead of {rate.configured:.3g}"
-            yield from self._claim(group, "warning", reason, notes=notes, hint=hint, cause="stuck rate")
+            yield from self._claim(group, "warning", reason, notes=notes, hint=hint, cause="stuck rate", **line)
 
     def _overwritten(self) -> Iterator[Symptom]:
         yield from self._claim(
@@ -195,6 +215,7 @@ class Inquiry:
             "the weights are overwritten after each step",
             notes=["the optimizer changes them, but the next forward pass sees the old values"],
             hint="look for `load_state_dict`, `copy_`, a clamp or an initialiser that runs on every batch",
+            **self._lines.overwrite(self._open),
         )
 
     def _rounded_away(self) -> Iterator[Symptom]:
@@ -215,6 +236,7 @@ class Inquiry:
                 if half
                 else "raise the learning rate, and check the clipping limit and the scale of the loss",
                 contained=not most,
+                **({} if half else self._lines.rate(self._lines.nearest_optimizer(stale))),
             )
 
 

@@ -10,10 +10,12 @@ from typing_extensions import override
 
 from lightning_gradguard.checks.base import Check
 from lightning_gradguard.checks.ledger import Ledger
+from lightning_gradguard.checks.rebuilt_layers import RebuiltLayers
 from lightning_gradguard.checks.stale_reasons import CODE, Inquiry
 from lightning_gradguard.observe.observations import FROZEN, NO_GRADIENT, Mask, Run, Window
 from lightning_gradguard.settings import positive_int
 from lightning_gradguard.signals import Recovery, Signal
+from lightning_gradguard.tracing.record import Trace
 
 _ERASED_INSPECTIONS = 3
 _STUCK_SHARE = 1e-3
@@ -43,16 +45,21 @@ class StaleWeights(Check):
 
     @override
     def start(self, run: Run) -> None:
+        run.request_trace()
         self._ledger = Ledger()
+        self._trace: Trace | None = None
+        self._rebuilt = RebuiltLayers()
         self._batches = self._idle = 0
 
     @override
     def examine(self, window: Window) -> Iterator[Signal]:
         self._idle += window.idle
+        self._trace = next((trace for trace in reversed(window.traces) if trace.passes), self._trace)
+        yield from self._rebuilt.examine(window)
         if not len(window.norms):
             return
         ledger = self._ledger
-        ledger.align(window)
+        ledger.align(window.parameters)
         self._batches += int(window.spans.sum())
         fed = self._fed(window)
         self._count(window, fed)
@@ -69,8 +76,9 @@ class StaleWeights(Check):
         still &= ledger.flag("proven_still")
         erased &= ledger["erased_batches"] >= self.patience
         due = (still | erased | stuck) & fed.any(axis=0) & ~ledger.flag("reported")
+        self._ask_for_trace(window)
         if due.any():
-            inquiry = Inquiry(window, ledger, due, self.patience)
+            inquiry = Inquiry(window, ledger, due, self.patience, self._trace)
             yield from inquiry.symptoms()
             ledger["reported"][inquiry.explained] = 1
 
@@ -90,6 +98,17 @@ class StaleWeights(Check):
     def recall(self, memory: dict[str, Any]) -> None:
         self._ledger.recall(memory["ledger"])
         self._batches = int(memory["batches"])
+
+    def _ask_for_trace(self, window: Window) -> None:
+        """Only a trace shows where a gradient is erased, or where weights are overwritten."""
+        ledger = self._ledger
+        overwritten = window.still & (ledger["update_ratio"] > 0) & ledger.flag("waiting")
+        suspect = (ledger["erased"] >= _ERASED_INSPECTIONS - 1) | overwritten
+        if (suspect & ~ledger.flag("traced")).any():
+            window.run.request_trace(deep=True)
+        ledger["traced"] = suspect
+        if not suspect.any() and not ledger.flag("proven_still").any() and self._batches > self.patience:
+            self._trace = None
 
     def _fed(self, window: Window) -> Mask:
         """Where a parameter got a gradient. Nothing clears one that no optimizer holds, so there it must be new."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import Metric
 
 
@@ -42,3 +44,17 @@ def compute_locally(metric: Metric) -> object:
     copy = metric.clone()
     copy.sync_on_compute = copy._to_sync = False
     return copy.compute()
+
+
+def call_training_step(module: Any, data: Any, index: int) -> Any:
+    """Call ``training_step`` as Lightning does, which passes the index only if it is taken."""
+    takes_index = len(inspect.signature(module.training_step).parameters) > 1
+    return module.training_step(data, index) if takes_index else module.training_step(data)
+
+
+def rejects_unused_parameters(trainer: Trainer) -> list[str] | None:
+    """If DDP raises after a backward pass that misses a parameter: the names that it overlooks."""
+    wrapper = trainer.strategy.model
+    if not isinstance(wrapper, DistributedDataParallel) or wrapper.find_unused_parameters or wrapper.static_graph:
+        return None
+    return list(wrapper.parameters_to_ignore)

@@ -34,17 +34,22 @@ class LossCollector:
         self._trainer, self._run = trainer, run
         self._values: list[tuple[int, Tensor, int]] = []
         self._backward_loss: Tensor | None = None
+        self._backwards = 0
         self._ever_direct = False
         self._last_seen: Tensor | None = None
         self._metric: Metric | None = None
         self._metric_updates = 0
 
     def note_backward(self, loss: Tensor, loss_scale: Tensor | None) -> None:
+        self._backwards += 1
         if self._backward_loss is None and loss.numel() == 1:
-            self._backward_loss = loss.detach().clone() if loss_scale is None else loss.detach() / loss_scale
+            self._backward_loss = loss.detach() if loss_scale is None else loss.detach() / loss_scale
 
     def note_batch(self, step: int, outputs: Any, closing: bool) -> None:
         backward_loss, self._backward_loss = self._backward_loss, None
+        backwards, self._backwards = self._backwards, 0
+        if backwards > 1 and not self._run.manual:
+            outputs = backward_loss  # LBFGS returns the loss after its step, which hides the progress of the first
         factor = 1
         if self._run.monitor is not None:
             value = self._monitored(self._run.monitor, closing)

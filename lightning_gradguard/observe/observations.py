@@ -19,6 +19,7 @@ from lightning_gradguard.names import clean
 from lightning_gradguard.observe.parameters import Parameters
 from lightning_gradguard.signals import Histogram
 from lightning_gradguard.source.frames import Stack
+from lightning_gradguard.tracing.record import Trace
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
@@ -30,6 +31,13 @@ FROZEN = -2.0
 
 
 @dataclass
+class TraceRequest:
+    batches: int
+    deep: bool
+    confirmed: bool
+
+
+@dataclass
 class Run:
     """One call of ``fit``, and the requests that checks make of the observer.
 
@@ -38,12 +46,28 @@ class Run:
         manual: Whether it uses manual optimization.
         takes_histograms: Whether any logger would keep a histogram.
         monitor: Set by a check: the logged name or metric to put in ``Window.losses`` instead of the loss.
+        can_trace: Whether requests for traces are served.
+        can_replay: Whether a batch may be run again to trace it.
     """
 
     module: nn.Module
     manual: bool = False
     takes_histograms: bool = False
     monitor: str | Metric | None = None
+    can_trace: bool = False
+    can_replay: bool = False
+    trace_request: TraceRequest | None = None
+
+    def request_trace(self, *, batches: int = 1, deep: bool = False, confirmed: bool = False) -> None:
+        """Have the next batches traced, for the next window.
+
+        Args:
+            batches: How many.
+            deep: Measure the magnitudes of values and gradients too.
+            confirmed: A fault is certain, so compiled code may run eagerly. Otherwise a compiled model is not traced.
+        """
+        other = self.trace_request or TraceRequest(0, False, False)
+        self.trace_request = TraceRequest(max(batches, other.batches), deep or other.deep, confirmed or other.confirmed)
 
     def modules(self) -> dict[str, nn.Module]:
         """Submodules by name; the root is ``""``. A wrapper gives way to the module that it wraps."""
@@ -94,12 +118,18 @@ class Backward:
     Attributes:
         norms: One L2 norm per parameter, free of loss scaling, or ``NO_GRADIENT`` or ``FROZEN``.
         histograms: Counts the unscaled gradients of the parameters at the given indices.
+        trace: Gives a trace of this batch, deep if asked, if need be by a replay. It is for runs that are lost anyway.
+        crash: Says which error the missing gradients are about to cause, if any.
+        ran: False if the loss has no graph, so that no backward pass could run.
     """
 
     batch: Batch
     parameters: Parameters
     norms: Floats
     histograms: Callable[[Sequence[int]], list[Histogram]]
+    trace: Callable[[bool], Trace | None]
+    crash: str = ""
+    ran: bool = True
 
 
 @dataclass
@@ -139,6 +169,8 @@ class OptimizerState:
         groups: The indices of each group's parameters, and the group's rate.
         strangers: How many tensors it holds that are not in the model.
         last_step: When it last stepped, if ever.
+        built_at: Where it was built, if that was seen.
+        scheduler_built_at: Where its scheduler was.
         stepped_at: Where an optimizer that Lightning does not manage was stepped.
         scheduler: The name of its scheduler's class, if it has one.
         scheduler_steps: How often the scheduler has advanced.
@@ -151,6 +183,8 @@ class OptimizerState:
     groups: list[tuple[list[int], Rate]]
     strangers: int
     last_step: int | None
+    built_at: Stack = ()
+    scheduler_built_at: Stack = ()
     stepped_at: Stack = ()
     scheduler: str = ""
     scheduler_steps: int = 0
@@ -174,6 +208,7 @@ class Window:
         still: The weights are proven identical to those of the last window.
         applied: The gradient norms as one optimizer step found them; NaN where no step was inspected.
         update_ratios: The size of that step's update relative to the weights, from a sample.
+        traces: The traces that were taken.
         loss_scale: The scaler's factor, if there is one.
         final: Training has ended.
     """
@@ -193,6 +228,7 @@ class Window:
     applied: Floats
     update_ratios: Floats
     optimizers: list[OptimizerState]
+    traces: Sequence[Trace] = ()
     loss_scale: float | None = None
     final: bool = False
 

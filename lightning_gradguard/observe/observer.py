@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,18 +11,26 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_gradguard.names import clean
 from lightning_gradguard.observe import buckets, internals
 from lightning_gradguard.observe.losses import LossCollector
 from lightning_gradguard.observe.numerics import gradient_norms
-from lightning_gradguard.observe.observations import FROZEN, Backward, Batch, Floats, Mask, Run, Window
+from lightning_gradguard.observe.observations import FROZEN, NO_GRADIENT, Backward, Batch, Floats, Mask, Run, Window
 from lightning_gradguard.observe.optimizers import Guarded, OptimizerWatch
 from lightning_gradguard.observe.parameters import Parameters, realign
 from lightning_gradguard.observe.schedule import Schedule
+from lightning_gradguard.observe.tracer import Tracer
 from lightning_gradguard.observe.unregistered import find_unregistered
 from lightning_gradguard.observe.weights import Movement
 from lightning_gradguard.signals import Histogram
+from lightning_gradguard.tracing.origins import Origins
+from lightning_gradguard.tracing.record import Trace
 
 _MAX_SEARCH_INTERVAL = 500
+_NO_GRAPH = "does not require grad"
+_UNUSED_UNDER_DDP = (
+    "DDP expects a gradient for every parameter, and raises its error about unused ones at the next step"
+)
 
 
 class Observer:
@@ -33,20 +42,31 @@ class Observer:
         every_n_steps: How often gradients are read.
         on_backward: Told of each reading.
         guarded: Runs the work that optimizers' hooks start.
+        origins: Knows where optimizers and schedulers were built.
     """
 
     def __init__(
-        self, trainer: Trainer, run: Run, every_n_steps: int, on_backward: Callable[[Backward], None], guarded: Guarded
+        self,
+        trainer: Trainer,
+        run: Run,
+        every_n_steps: int,
+        on_backward: Callable[[Backward], None],
+        guarded: Guarded,
+        origins: Origins,
     ) -> None:
         self.run = run
         self.schedule = Schedule(every_n_steps)
         self.parameters = Parameters(run.module)
         self.step = internals.logging_step(trainer)
+        self.tracer = Tracer(trainer, run)
         self._trainer = trainer
+        self._overlooked_by_ddp = None if run.manual else internals.rejects_unused_parameters(trainer)
+        self._passes = 0
+        self._crashing = False
         self._on_backward = on_backward
         self._batch: Batch | None = None
         self._losses = LossCollector(trainer, run)
-        self._optimizers = OptimizerWatch(guarded, self._before_update)
+        self._optimizers = OptimizerWatch(guarded, self._before_update, origins, run.manual)
         self._movement = Movement()
         self._unregistered: dict[str, Tensor] = {}
         self._next_search = 1
@@ -62,15 +82,25 @@ class Observer:
         self.step = internals.logging_step(self._trainer)
         self.schedule.advance(self.step, internals.accumulates(self._trainer))
         batch = self._batch = Batch(self.run, self.step, data)
-        self._row = None
+        self._row, self._passes, self._crashing = None, 0, False
         # By hand, optimizers may step only on batches that are never read.
         may_inspect = self.schedule.reading or self.run.manual
         self._optimizers.watch(batch.cleanup, self._trainer.optimizers, self.step, may_inspect)
         return batch
 
+    def begin_trace(self, batch: Batch, index: int) -> None:
+        self.tracer.begin_batch(batch, index, self.parameters)
+
     def before_backward(self, loss: Tensor) -> None:
-        if self.run.manual:
-            self._losses.note_backward(loss, internals.loss_scale(self._trainer))
+        self._passes += 1
+        self._losses.note_backward(loss, internals.loss_scale(self._trainer) if self.run.manual else None)
+        if not loss.requires_grad:
+            self._no_graph(loss)
+
+    def on_exception(self, exception: BaseException) -> None:
+        """A direct ``loss.backward()`` passes no hook on its way to this error."""
+        if isinstance(exception, RuntimeError) and _NO_GRAPH in str(exception) and not self._crashing:
+            self._no_graph(None)
 
     def after_backward(self) -> None:
         self._unread_backward = True
@@ -125,6 +155,7 @@ class Observer:
             applied=applied,
             update_ratios=update_ratios,
             optimizers=self._optimizers.states(self.parameters, self._trainer.lr_scheduler_configs),
+            traces=self.tracer.take(),
             loss_scale=self._loss_scale,
             final=final,
         )
@@ -134,13 +165,14 @@ class Observer:
             self._rows.append((self.step, self.schedule.span, self._row))
             self._row = None
 
-    def _before_update(self, optimizer: Optimizer) -> None:
+    def _before_update(self, optimizer: Optimizer) -> bool:
         """A direct ``loss.backward()`` calls no hook of Lightning's, so its gradients first show here."""
         if self.run.manual:
             tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
             indices = [self.parameters.index[id(tensor)] for tensor in tensors if id(tensor) in self.parameters.index]
             if self._row is None or not (self._row[indices] >= 0).any():
                 self._read_if_any([self.parameters.tensors[index] for index in indices])
+        return self._row is not None or self._unread_backward or (self.run.manual and not self.schedule.reading)
 
     def _read_if_any(self, tensors: Sequence[Tensor]) -> None:
         if self.schedule.reading and any(tensor.grad is not None for tensor in tensors):
@@ -158,7 +190,22 @@ class Observer:
         self._loss_scale = None if scale is None else factor
         self._row = norms if self._row is None else np.maximum(self._row, norms)
         self._unread_backward = False
-        self._on_backward(Backward(self._batch, self.parameters, norms, self._histograms))
+        backward = Backward(self._batch, self.parameters, norms, self._histograms, self._trace_now)
+        if self._overlooked_by_ddp is not None and (norms == NO_GRADIENT).any():
+            unused = self.parameters.select((norms == NO_GRADIENT) & self.parameters.registered)
+            backward.crash = _UNUSED_UNDER_DDP if set(unused) - set(map(clean, self._overlooked_by_ddp)) else ""
+        self._on_backward(backward)
+
+    def _no_graph(self, loss: Tensor | None) -> None:
+        if self._batch is not None:
+            self._crashing = True
+            norms = np.array([NO_GRADIENT if tensor.requires_grad else FROZEN for tensor in self.parameters.tensors])
+            trace = partial(self._trace_now, loss=loss)
+            crash = f'the loss has no graph, which is why torch raises "element 0 of tensors {_NO_GRAPH}"'
+            self._on_backward(Backward(self._batch, self.parameters, norms, lambda _: [], trace, crash, ran=False))
+
+    def _trace_now(self, deep: bool, loss: Tensor | None = None) -> Trace | None:
+        return self.tracer.trace_now(self.step, self.parameters, max(self._passes, 1), deep, loss)
 
     def _histograms(self, indices: Sequence[int]) -> list[Histogram]:
         named = ((self.parameters.names[index], self.parameters.tensors[index].grad) for index in indices)

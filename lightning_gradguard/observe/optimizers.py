@@ -22,6 +22,7 @@ from lightning_gradguard.observe.observations import Floats, OptimizerState, Rat
 from lightning_gradguard.observe.parameters import Parameters
 from lightning_gradguard.observe.weights import WeightSample
 from lightning_gradguard.source.frames import Stack, current_stack
+from lightning_gradguard.tracing.origins import Origins
 
 Guarded = Callable[..., None]
 """Calls a function with arguments and keeps its exceptions from the user's code."""
@@ -43,10 +44,16 @@ class OptimizerWatch:
 
     Args:
         guarded: Runs the work of the hooks.
-        before_update: Told of an optimizer that is about to use its gradients.
+        before_update: Told of an optimizer that is about to use its gradients; says whether any were computed.
+        origins: Knows where optimizers and schedulers were built.
+        manual: Optimization is manual, so that a step may be the first sign of a backward pass.
     """
 
-    def __init__(self, guarded: Guarded, before_update: Callable[[Optimizer], None]) -> None:
+    def __init__(
+        self, guarded: Guarded, before_update: Callable[[Optimizer], bool], origins: Origins, manual: bool
+    ) -> None:
+        self._manual = manual
+        self._origins = origins
         self._guarded = guarded
         self._before_update = before_update
         self._records: WeakKeyDictionary[Optimizer, _Record] = WeakKeyDictionary()
@@ -86,7 +93,7 @@ class OptimizerWatch:
             self._guarded(self._gradients_ready, optimizer)
             return None
         record = self._records.get(optimizer)
-        if record is not None and not (record.inspect_next and self._may_inspect):
+        if not self._manual and record is not None and not (record.inspect_next and self._may_inspect):
             return None
 
         # Lightning computes and clips the gradients inside the closure.
@@ -114,9 +121,9 @@ class OptimizerWatch:
         return record
 
     def _gradients_ready(self, optimizer: Optimizer) -> None:
-        self._before_update(optimizer)
+        computed = self._before_update(optimizer)
         record = self._record(optimizer)
-        if record.inspect_next and self._may_inspect:
+        if computed and record.inspect_next and self._may_inspect:
             record.inspect_next = False
             tensors = [tensor for tensor in _tensors(optimizer) if tensor.requires_grad and not is_lazy(tensor)]
             record.before = tensors, gradient_norms(tensors)[0], WeightSample(tensors)
@@ -161,11 +168,13 @@ class OptimizerWatch:
             groups=groups,
             strangers=strangers,
             last_step=record.last_step,
+            built_at=self._origins.of(optimizer),
             stepped_at=record.stepped_at,
         )
         for config in schedulers:
             if getattr(config.scheduler, "optimizer", None) is optimizer:
                 state.scheduler = type(config.scheduler).__name__
+                state.scheduler_built_at = self._origins.of(config.scheduler)
                 state.scheduler_steps = getattr(config.scheduler, "last_epoch", 0)
                 state.scheduler_per_epoch = config.interval == "epoch"
         return state

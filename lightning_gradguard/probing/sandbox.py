@@ -53,6 +53,21 @@ def sandbox(budget: Budget) -> Iterator[None]:
             raise supervisor.refusal
 
 
+class NoCommunication(internals.TorchDispatchMode):
+    """Refuses any operator that would communicate with other ranks."""
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        _refuse_communication(func)
+        return func(*args, **(kwargs or {}))
+
+
+def _refuse_communication(operator: Any) -> None:
+    if operator.namespace.startswith(_COMMUNICATING_NAMESPACES):
+        raise Inconclusive(f"it communicates with other ranks (`{operator.name()}`), which a probe never does")
+
+
 class _Supervisor(internals.TorchDispatchMode):
     """Sees every operator of the forward and the backward before it runs."""
 
@@ -68,8 +83,7 @@ class _Supervisor(internals.TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         try:
-            if func.namespace.startswith(_COMMUNICATING_NAMESPACES):
-                raise Inconclusive(f"it communicates with other ranks (`{func.name()}`), which a probe never does")
+            _refuse_communication(func)
             self._budget.check_time()
             self._budget.check_workspace(self._bytes_in_use)
         except Inconclusive as refusal:

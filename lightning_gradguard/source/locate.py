@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+from functools import lru_cache
 from itertools import islice
 from types import CodeType
 
@@ -53,6 +54,12 @@ def code_of(function: object) -> CodeType | None:
 
 def definition_of(code: CodeType) -> FunctionNode | None:
     """The syntax tree of a function; for a lambda or comprehension, that of the function around it."""
+    return _definition_of(code, code.co_filename)
+
+
+# Code objects compare equal across files, so the file is part of the key.
+@lru_cache(maxsize=512)
+def _definition_of(code: CodeType, file: str) -> FunctionNode | None:
     source = source_of(code)
     if source is None or source.tree is None:
         return None

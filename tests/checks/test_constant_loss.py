@@ -196,3 +196,30 @@ def test_a_triplet_loss_is_constant_because_another_optimizer_is_stepped():
     assert (finding.code, finding.severity) == ("stale-weights", "error")
     assert "the optimizer that is stepped holds other objects" in finding.message
     assert any("constant-loss" in note for note in finding.notes)
+
+
+def test_a_flat_loss_at_the_targets_variance_is_a_warning():
+    class Model(Classifier):
+        def loss(self, batch):
+            return nn.functional.mse_loss(self(batch[0]), batch[1])
+
+    guard = watch(ConstantLoss(), Model(), steps=140, data=loader(torch.randn(3000, 8), 3 * torch.randn(3000, 3)))
+    assert "variance" in str(only(alerts(guard)))
+
+
+def test_chance_is_found_when_the_head_is_not_the_last_parameter():
+    model = Classifier()
+    encoder = model.encoder
+    del model.encoder
+    model.encoder = encoder
+    guard = watch(ConstantLoss(), model, steps=140, data=loader(torch.randn(3000, 8), torch.randint(3, (3000,))))
+    assert "chance for 3 classes" in only(alerts(guard)).message
+
+
+def test_a_late_collapse_to_chance_with_noise_is_found():
+    class Model(Classifier):
+        def loss(self, batch):
+            x, y = batch
+            return super().loss((x, torch.randint_like(y, 3) if self.global_step >= 150 else y))
+
+    assert only(alerts(watch(ConstantLoss(), Model(), steps=600))).code == "constant-loss"

@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from kit import ENCODER, HEAD, Classifier, ManualClassifier, alerts, only, watch
+from kit import ENCODER, HEAD, Classifier, ManualClassifier, alerts, fit, only, watch
 from torch import nn
 
 from lightning_gradguard import GradGuard, MissingGradients
@@ -187,3 +187,22 @@ def test_a_delayed_start_of_the_whole_model_resolves():
             return None if self.global_step < 70 else self.loss(batch)
 
     assert only(watch(GradGuard(), Model(), steps=150).findings).resolved_step
+
+
+def test_direct_backward_with_a_wrapped_optimizer_finds_a_cut():
+    class Model(ManualClassifier):
+        def training_step(self, batch, batch_idx):
+            nn.functional.cross_entropy(self.head(self.encoder(batch[0]).detach()), batch[1]).backward()
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+    assert only(alerts(watch(GradGuard(), Model(), steps=70))).subjects == ENCODER
+
+
+def test_a_check_that_cannot_see_enough_does_not_pass(capsys):
+    class Model(Classifier):
+        def training_step(self, batch, batch_idx):
+            return None if self.global_step > 2 else self.loss(batch)
+
+    fit(Model(), MissingGradients(), steps=100)
+    assert "MissingGradients  passed" not in capsys.readouterr().err

@@ -130,7 +130,8 @@ def test_manual_backward_under_a_scaler_is_unscaled():
     assert seen.losses == pytest.approx(model.losses)
 
 
-@pytest.mark.parametrize(("direct", "raw"), [(False, False), (False, True), (True, True)])
+@pytest.mark.parametrize("direct", [False, True], ids=["manual_backward", "loss.backward"])
+@pytest.mark.parametrize("raw", [False, True], ids=["wrapped-optimizer", "raw-optimizer"])
 def test_manual_optimization_is_read_even_if_gradients_are_cleared_at_once(direct, raw):
     class Model(ManualKnown):
         def training_step(self, batch, batch_idx):
@@ -142,7 +143,8 @@ def test_manual_optimization_is_read_even_if_gradients_are_cleared_at_once(direc
     assert assert_sees_each_batch(Model()).windows[-1].optimizers[0].last_step == 11
 
 
-def test_toggled_optimizers_share_one_row_per_batch():
+@pytest.mark.parametrize("direct", [False, True], ids=["manual_backward", "loss.backward"])
+def test_toggled_optimizers_share_one_row_per_batch(direct):
     class Model(ManualKnown):
         def configure_optimizers(self):
             return [torch.optim.Adam(part.parameters(), lr=1e-2) for part in (self.encoder, self.head)]
@@ -150,7 +152,7 @@ def test_toggled_optimizers_share_one_row_per_batch():
         def training_step(self, batch, batch_idx):
             for optimizer in self.optimizers():
                 self.toggle_optimizer(optimizer)
-                self.manual_backward(self.loss(batch))
+                (torch.Tensor.backward if direct else self.manual_backward)(self.loss(batch))
                 optimizer.step()
                 optimizer.zero_grad()
                 self.untoggle_optimizer(optimizer)

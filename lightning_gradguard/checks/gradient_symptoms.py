@@ -1,0 +1,82 @@
+"""Puts what a trace found into words."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lightning_gradguard.findings import Severity
+from lightning_gradguard.signals import Symptom
+from lightning_gradguard.source.frames import origin_of
+from lightning_gradguard.tracing.cause import Cause
+
+NO_GRADIENT = "no-gradient"
+ZERO_GRADIENT = "zero-gradient"
+DETACHED_TERM = "detached-loss-term"
+
+_MESSAGES = {
+    "cut": "{subjects} {gets|get} no gradient",
+    "no_grad": "{subjects} {gets|get} no gradient",
+    "dropped": "{subjects} {gets|get} no gradient: the result is dropped",
+    "uncalled": "{subjects} {gets|get} no gradient: {it has|they have} not been used yet",
+    "noise": "the gradient of {subjects} is only rounding noise",
+}
+
+
+def is_proven(cause: Cause) -> bool:
+    """A traced cut in the user's own code. A library's authors may well have meant theirs."""
+    own = cause.location is not None and origin_of(cause.location.file) == "user"
+    return cause.kind == "cut" and cause.certain and own
+
+
+def explained(
+    cause: Cause, subjects: Sequence[str], notes: Sequence[str] = (), severity: Severity | None = None
+) -> Symptom:
+    """A missing gradient with its traced cause."""
+    zero = cause.kind in ("zero", "noise", "zero weights", "satisfied")
+    return Symptom(
+        code=ZERO_GRADIENT if zero else NO_GRADIENT,
+        severity=severity or ("error" if is_proven(cause) else "warning"),
+        message=_MESSAGES.get(cause.kind, "the gradient of {subjects} is zero" if zero else _MESSAGES["cut"]),
+        subjects=subjects,
+        location=cause.location,
+        call=cause.call,
+        label=cause.label,
+        hint=cause.hint,
+        notes=[*cause.notes, *notes],
+        contained=cause.kind == "uncalled",
+        follows=("stale-weights",) if cause.kind == "zero weights" else (),
+    )
+
+
+def unexplained(
+    absent: bool, subjects: Sequence[str], notes: Sequence[str] = (), severity: Severity = "warning"
+) -> Symptom:
+    """A gradient that is None, or else zero, for a reason that no trace has shown."""
+    if absent:
+        hint = "look for a layer that is never called, a result that is dropped, a `detach` or a `no_grad`"
+        return Symptom(
+            code=NO_GRADIENT, severity=severity, message=_MESSAGES["cut"], subjects=subjects, notes=notes, hint=hint
+        )
+    return Symptom(
+        code=ZERO_GRADIENT,
+        severity="warning",
+        message="the gradient of {subjects} is zero",
+        subjects=subjects,
+        notes=notes,
+        hint="look for a dead ReLU, a saturated clamp, rounding, or a product with zero",
+    )
+
+
+def detached_term(cause: Cause, subjects: Sequence[str]) -> Symptom:
+    return Symptom(
+        code=DETACHED_TERM,
+        severity="error" if is_proven(cause) else "warning",
+        message="a term of the loss depends on {subjects} but carries no gradient",
+        subjects=subjects,
+        location=cause.location,
+        call=cause.call,
+        label=cause.label,
+        hint=cause.hint,
+        notes=[*cause.notes, "the term changes the logged loss, but not what the model learns"],
+        contained=True,
+    )

@@ -1,0 +1,108 @@
+"""Finds the statements that no trace can see: assignments, loops and ``with`` blocks."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+from itertools import islice
+from types import CodeType
+
+from lightning_gradguard.findings import Location
+from lightning_gradguard.source.frames import Frame, Stack, origin_of
+from lightning_gradguard.source.locate import code_of, definition_of, locate_node
+
+_GRAD_MODE = re.compile(r"\b(no_grad|inference_mode|set_grad_enabled)\b")
+_REGISTERING = re.compile(r"(\w+\.)*(Parameter|ModuleList|ModuleDict|ParameterList|ParameterDict|Sequential)")
+_BY_NAME = ("register_parameter", "add_module", "register_module", "setattr")
+
+
+def methods_of(kind: type) -> Iterator[CodeType]:
+    """The methods of a class and its bases, outside the frameworks."""
+    for base in kind.__mro__:
+        for member in vars(base).values():
+            code = code_of(member) if callable(member) and not isinstance(member, type) else None
+            if code is not None and origin_of(code.co_filename) != "framework":
+                yield code
+
+
+def assignments(kind: type, attribute: str, unregistered: bool = False) -> list[Location]:
+    """Where the methods of a class give ``self.<attribute>`` a value other than None.
+
+    Args:
+        kind: The class.
+        attribute: A name or dotted path.
+        unregistered: Leave out the assignments that would register what they assign.
+    """
+    found = []
+    for code in methods_of(kind):
+        definition = definition_of(code)
+        for node in ast.walk(definition) if definition else ():
+            value = _assigned_value(node, attribute)
+            if value is None or (isinstance(value, ast.Constant) and value.value is None):
+                continue
+            if not (unregistered and isinstance(value, ast.Call) and _REGISTERING.fullmatch(ast.unparse(value.func))):
+                assert isinstance(node, ast.stmt | ast.expr)
+                found.append(locate_node(code, node))
+    return sorted(set(found), key=lambda location: (not location.function.endswith("__init__"), location.line))
+
+
+def grad_mode_switch(stack: Stack) -> Location | None:
+    """The innermost ``with`` block or decorator around a stack that turns gradients off."""
+    for frame in stack:
+        definition = definition_of(frame.code)
+        if definition is None:
+            continue
+        blocks = [node for node in _enclosing(frame, ast.With) if isinstance(node, ast.With)]
+        for switch in [item.context_expr for block in blocks for item in block.items] + definition.decorator_list:
+            if _GRAD_MODE.search(ast.unparse(switch)) and not ast.unparse(switch).endswith("set_grad_enabled(True)"):
+                return locate_node(frame.code, switch)
+    return None
+
+
+def loop_over(stack: Stack, attribute: str) -> Location | None:
+    """The innermost loop around a stack that iterates over an attribute, or indexes it."""
+    mention = re.compile(rf"\.{re.escape(attribute)}\b")
+    for frame in stack:
+        for loop in _enclosing(frame, ast.For | ast.ListComp | ast.GeneratorExp | ast.DictComp):
+            header = loop.iter if isinstance(loop, ast.For) else loop.generators[0].iter  # type: ignore[attr-defined]
+            if mention.search(ast.unparse(loop)):
+                return locate_node(frame.code, header)
+    return None
+
+
+def expression_at(frame: Frame) -> ast.AST | None:
+    """What the frame was evaluating; its whole statement where Python gives no columns."""
+    definition = definition_of(frame.code)
+    if definition is not None and hasattr(frame.code, "co_positions"):
+        position = next(islice(frame.code.co_positions(), frame.instruction // 2, None))
+        for node in ast.walk(definition):
+            if (
+                isinstance(node, ast.expr)
+                and (node.lineno, node.end_lineno, node.col_offset, node.end_col_offset) == position
+            ):
+                return node if isinstance(getattr(node, "ctx", ast.Load()), ast.Load) else statement_at(frame)
+    return statement_at(frame)
+
+
+def statement_at(frame: Frame) -> ast.AST | None:
+    return next(iter(_enclosing(frame, ast.stmt)), None)
+
+
+def _enclosing(frame: Frame, kinds: object) -> list[ast.AST]:
+    """The nodes of some kinds around the frame's line, innermost first."""
+    definition, line = definition_of(frame.code), frame.line
+    nodes = [node for node in (ast.walk(definition) if definition else ()) if isinstance(node, kinds)]  # type: ignore[arg-type]
+    return [node for node in reversed(nodes) if getattr(node, "lineno", 0) <= line <= getattr(node, "end_lineno", 0)]
+
+
+def _assigned_value(node: ast.AST, attribute: str) -> ast.expr | None:
+    if isinstance(node, ast.Assign | ast.AnnAssign):
+        targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+        parts = [part for target in targets for part in (target.elts if isinstance(target, ast.Tuple) else [target])]
+        paths = {re.sub(r"""\[['"]?(\w+)['"]?\]""", r".\1", ast.unparse(part)) for part in parts}
+        return node.value if f"self.{attribute}" in paths else None
+    if isinstance(node, ast.Call) and ast.unparse(node.func).removeprefix("self.") in _BY_NAME and len(node.args) > 1:
+        name = node.args[-2]
+        return node.args[-1] if isinstance(name, ast.Constant) and name.value == attribute else None
+    return None

@@ -1,0 +1,88 @@
+"""Guesses from the source whether a plain Python value can have gone from one expression into another."""
+
+from __future__ import annotations
+
+import ast
+from functools import lru_cache
+
+from lightning_gradguard.source.frames import Frame, Stack
+from lightning_gradguard.source.locate import definition_of
+from lightning_gradguard.source.search import expression_at
+
+_RETURNED = "<returned>"
+_COLLECTING = frozenset({"append", "extend", "insert", "add", "update", "appendleft"})
+
+
+def may_flow(source: Stack, destination: Stack) -> bool:
+    """Whether the result of the innermost expression of ``source`` may be read by that of ``destination``."""
+    shared = 0
+    while shared < min(len(source), len(destination)) - 1 and source[-1 - shared] == destination[-1 - shared]:
+        shared += 1
+    inner, reader = source[: len(source) - shared], destination[: len(destination) - shared]
+    for frame in inner:
+        tainted = _tainted_by(frame)
+        attributes = {name for name in tainted if "." in name}
+        if any(_reads(_expression(other), attributes) for other in reader):
+            return True
+        if frame is inner[-1] and reader and frame.code is reader[-1].code:
+            origin, target = _expression(frame), _expression(reader[-1])
+            return target is not None and (_reads(target, tainted) or any(node is origin for node in ast.walk(target)))
+        if _RETURNED not in tainted and not frame.code.co_name.startswith("<"):
+            return False
+        if frame.code.co_name.startswith("<") and any(_reads(_expression(other), tainted) for other in reader[-1:]):
+            return True
+    return False
+
+
+@lru_cache(maxsize=2048)
+def _expression(frame: Frame) -> ast.AST | None:
+    return expression_at(frame)
+
+
+@lru_cache(maxsize=256)
+def _tainted_by(frame: Frame) -> frozenset[str]:
+    """The names in the frame's function that may hold what the frame computed."""
+    definition, origin = definition_of(frame.code), _expression(frame)
+    transfers = [transfer for node in (ast.walk(definition) if definition else ()) if (transfer := _transfer(node))]
+    tainted: set[str] = set()
+    while True:
+        count = len(tainted)
+        for node, value, targets in transfers:
+            if node is origin or _reads(value, tainted) or any(part is origin for part in ast.walk(value)):
+                tainted |= targets
+        if len(tainted) == count:
+            return frozenset(tainted)
+
+
+def _transfer(node: ast.AST) -> tuple[ast.AST, ast.AST, set[str]] | None:
+    """A node that moves a value: the node, what it reads, and the names that it writes."""
+    if isinstance(node, ast.Assign):
+        return node, node.value, {name for target in node.targets for name in _written(target)}
+    if isinstance(node, ast.AugAssign | ast.AnnAssign | ast.NamedExpr) and node.value is not None:
+        return node, node.value, _written(node.target)
+    if isinstance(node, ast.For | ast.comprehension):
+        return node, node.iter, _written(node.target)
+    if isinstance(node, ast.Return | ast.Yield) and node.value is not None:
+        return node, node.value, {_RETURNED}
+    if isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call):
+        collects = isinstance(call.func, ast.Attribute) and call.func.attr in _COLLECTING
+        return (node, call, _written(call.func.value)) if collects else None  # type: ignore[attr-defined]
+    return None
+
+
+def _written(target: ast.AST) -> set[str]:
+    if isinstance(target, ast.Tuple | ast.List):
+        return {name for element in target.elts for name in _written(element)}
+    if isinstance(target, ast.Subscript | ast.Starred):
+        return _written(target.value)
+    return {_name(target)} - {""}
+
+
+def _reads(expression: ast.AST | None, names: set[str] | frozenset[str]) -> bool:
+    return expression is not None and bool(names) and any(_name(node) in names for node in ast.walk(expression))
+
+
+def _name(node: ast.AST) -> str:
+    if isinstance(node, ast.Attribute):
+        return f"{_name(node.value)}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else ""

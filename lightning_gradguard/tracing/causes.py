@@ -1,0 +1,51 @@
+"""Asks each analysis in turn why parameters lack a gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from torch import nn
+
+from lightning_gradguard.tracing.cause import Cause
+from lightning_gradguard.tracing.cuts import causes_of_cuts
+from lightning_gradguard.tracing.record import Trace
+from lightning_gradguard.tracing.unused import dropped_results, unused_parameters
+from lightning_gradguard.tracing.zeros import causes_of_zeros
+
+
+def reached(trace: Trace) -> int:
+    """The parameters that autograd reaches from a loss."""
+    bits = 0
+    for backward in trace.passes:
+        bits |= backward.loss.real
+    return bits
+
+
+def find_causes(trace: Trace, modules: Mapping[str, nn.Module], missing: int, tiny: int = 0) -> list[Cause]:
+    """One cause for each line. Parameters that the trace cannot explain are in none.
+
+    Args:
+        trace: The trace; only a deep one explains zeros.
+        modules: The model's modules by name.
+        missing: The parameters whose gradient is None or exactly zero.
+        tiny: Those whose gradient may be rounding noise.
+    """
+    merged: dict[object, Cause] = {}
+    for cause in _causes(trace, modules, missing, tiny):
+        kind = "zero" if cause.kind == "noise" else cause.kind
+        key = kind, (cause.location.file, cause.location.line) if cause.location else cause.label
+        known = merged.get(key, cause)
+        merged[key] = replace(known, parameters=known.parameters | cause.parameters)
+    return list(merged.values())
+
+
+def _causes(trace: Trace, modules: Mapping[str, nn.Module], missing: int, tiny: int) -> Iterator[Cause]:
+    connected = reached(trace)
+    if trace.deep and (missing | tiny) & connected:
+        yield from causes_of_zeros(trace, (missing | tiny) & connected, missing)
+    remaining = missing & ~connected
+    for analysis in (causes_of_cuts, dropped_results, lambda trace, bits: unused_parameters(trace, bits, modules)):
+        for cause in list(analysis(trace, remaining)) if remaining else ():
+            remaining &= ~cause.parameters
+            yield cause

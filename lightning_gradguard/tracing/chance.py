@@ -1,0 +1,92 @@
+"""What deep traces say about a flat loss: is it at chance, and do the outputs follow the inputs?"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from lightning_gradguard.source.frames import Stack
+from lightning_gradguard.tracing.record import Fit, Trace, Value, ancestors
+from lightning_gradguard.tracing.terms import Terms
+
+_DISTANCES = frozenset({"square", "pow", "abs", "mul"})
+_HINGES = frozenset({"relu", "clamp", "clamp_min", "clip"})
+_AT_CHANCE = 0.97
+_WORSE = 1.15
+_BETTER = 0.85
+_CONSTANT_PREDICTION = 0.05
+_CONSTANT_OUTPUT = 0.01
+
+
+@dataclass(frozen=True)
+class Standing:
+    """How a model compares with one that ignores its input.
+
+    Attributes:
+        chance: Says that the loss is no better than chance, if so.
+        better: It is clearly better than chance.
+        ignores_input: The outputs are nearly the same for all samples.
+        broadcast: The shapes, if every prediction is compared with every target.
+        stack: Where the loss is computed.
+    """
+
+    chance: str = ""
+    better: bool = False
+    ignores_input: bool = False
+    broadcast: str = ""
+    stack: Stack = ()
+
+
+def standing(traces: Sequence[Trace], level: float) -> Standing:
+    """Judge a loss that rests at ``level`` by the traces of a few batches."""
+    losses = [backward.loss for trace in traces for backward in trace.passes[:1]]
+    terms = [term for loss in losses for term in Terms(loss).graded]
+    fits = [(value, value.fit) for value in map(_compared, terms) if value.fit and _is_usable(value.fit)]
+    if fits:
+        ratio = fmean(fit.error for _, fit in fits) / fmean(fit.chance for _, fit in fits)
+        value, fit = max(fits, key=lambda pair: bool(pair[1].broadcast))
+        subject = "it" if abs(level - fit.error) < level / 3 else "its main term"
+        return Standing(
+            chance=f"{subject} {'sits at' if ratio < _WORSE else 'is worse than'} {fit.description}"
+            * (ratio >= _AT_CHANCE),
+            better=ratio < _BETTER,
+            ignores_input=max(fit.spread for _, fit in fits) < _CONSTANT_PREDICTION and ratio >= _BETTER,
+            broadcast=fit.broadcast,
+            stack=value.site.stack,
+        )
+    outputs = [_last_spread(loss) for loss in losses]
+    ignores_input = bool(outputs) and max(outputs) < _CONSTANT_OUTPUT
+    for term in terms:
+        if (margin := _margin(term)) > 0:
+            at_margin = (
+                f"it sits at the margin ({margin:.4g})" if _AT_CHANCE * margin <= level <= _WORSE * margin else ""
+            )
+            return Standing(at_margin, level < _BETTER * margin, ignores_input, stack=term.site.stack)
+    return Standing(ignores_input=ignores_input, stack=terms[0].site.stack if terms else ())
+
+
+def _is_usable(fit: Fit) -> bool:
+    return math.isfinite(fit.error) and fit.chance > 0
+
+
+def _compared(term: Value) -> Value:
+    """The value that holds a term's fit: itself, or the difference that it squares."""
+    if term.name == "sqrt" and len(inner := Terms(term.inputs[0]).graded) == 1:
+        return _compared(inner[0])
+    return term.inputs[0] if term.name in _DISTANCES and len(set(term.inputs)) == 1 else term
+
+
+def _margin(term: Value) -> float:
+    if "margin" in term.name or "triplet" in term.name:
+        # torch passes a margin on by keyword or as the first number.
+        return term.numbers[0] if term.numbers else 1.0
+    if term.name in _HINGES and term.inputs:
+        return max((abs(number) for value in Terms(term.inputs[0]).sums for number in value.numbers), default=0.0)
+    return 0.0
+
+
+def _last_spread(loss: Value) -> float:
+    measured = [(value.index, value.spread) for value in ancestors([loss]) if value.spread is not None]
+    return max(measured)[1] if measured else math.inf

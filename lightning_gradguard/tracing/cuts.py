@@ -1,0 +1,189 @@
+"""Finds where a value goes on to the loss but its gradient does not."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from lightning_gradguard.source.locate import locate_stack
+from lightning_gradguard.source.search import grad_mode_switch
+from lightning_gradguard.source.taint import may_flow
+from lightning_gradguard.tracing.cause import Cause, place
+from lightning_gradguard.tracing.record import Trace, Value, ancestors
+
+_MAX_GUESSES = 200
+_MAX_OTHERS = 3
+_KEEP_ATTACHED = "keep the value attached, and detach only the copy that you log"
+_WRAPPING = "use the tensor as it is; to join tensors, use `torch.stack` or `torch.cat`"
+_LEAVING = "do this computation with torch operations, or write an `autograd.Function` for it"
+_BY_CALLEE = {
+    "sample": ("`sample()` passes no gradient", "use `rsample()`, a Gumbel-softmax, or a `log_prob` term in the loss"),
+    "deepcopy": ("the copy has parameters of its own", "call the original with `torch.func.functional_call`"),
+    "load_state_dict": ("loading copies the values only", "call the module with `torch.func.functional_call`"),
+}
+_BY_NAME = {
+    "detach": ("the gradient stops here", _KEEP_ATTACHED),
+    "detach_": ("the gradient stops here", _KEEP_ATTACHED),
+    "data": ("`.data` bypasses autograd", "use the tensor itself"),
+    "data=": ("assigning to `.data` bypasses autograd", "pass the weights to `torch.func.functional_call` instead"),
+    "Parameter": ("a new `Parameter` has no history", "use the tensor as it is; a computed value is no `Parameter`"),
+    "Variable": ("a new `Variable` has no history", _WRAPPING),
+    "tensor": ("a new tensor has no history", _WRAPPING),
+    "as_tensor": ("a new tensor has no history", _WRAPPING),
+    "new_tensor": ("a new tensor has no history", _WRAPPING),
+}
+
+
+@dataclass(frozen=True)
+class Cut:
+    """An operation whose input reaches some parameters through autograd while its output does not.
+
+    Attributes:
+        smooth: The value goes on to the loss in floating point, not as indices or decisions.
+        guessed: Part of its way is known only from the source.
+    """
+
+    value: Value
+    source: Value
+    parameters: int
+    smooth: bool
+    guessed: bool = False
+
+
+def cuts_behind(starts: Sequence[Value], wanted: int, through_state: bool = True) -> list[Cut]:
+    """Walk back from values through those that lack some parameters' gradient, until an input has it.
+
+    A detach that is made for logging is on no such way, so it is never met.
+    """
+    # For each value: the parameters sought through it on any way, and on a floating-point way.
+    sought = {start: (wanted & start.flow & ~start.real,) * 2 for start in starts}
+    queue = [(-start.index, start) for start in sought]
+    heapq.heapify(queue)
+    cuts = []
+    while queue:
+        value = heapq.heappop(queue)[1]
+        any_way, smooth_way = sought[value]
+        smooth_way *= value.smooth
+        if value.state and not through_state:
+            continue
+        for source in dict.fromkeys(value.inputs):
+            for bits, smooth in ((smooth_way, True), (any_way & ~smooth_way, False)):
+                if bits & source.real:
+                    cuts.append(Cut(value, source, bits & source.real, smooth))
+            further = source.flow & ~source.real
+            if any_way & further:
+                if source not in sought:
+                    heapq.heappush(queue, (-source.index, source))
+                known = sought.get(source, (0, 0))
+                sought[source] = known[0] | any_way & further, known[1] | smooth_way & further
+    return cuts
+
+
+def guessed_cuts(trace: Trace, entries: Sequence[Value], wanted: int) -> list[Cut]:
+    """Cuts behind numbers and arrays that, by the source, went into one of the entries after some arithmetic."""
+    escapes = [value for value in trace.values if value.escaped and value.flow & wanted and value.name != "bool()"]
+    last_entry = {entry.site.stack: entry.index for entry in sorted(entries, key=lambda entry: entry.index)}
+    verdicts: dict[object, bool] = {}
+    for escape in escapes:
+        stack = escape.site.stack
+        if stack not in verdicts and len(verdicts) < _MAX_GUESSES:
+            verdicts[stack] = any(
+                index > escape.index and may_flow(stack, entry) for entry, index in last_entry.items()
+            )
+    cuts = cuts_behind([escape for escape in escapes if verdicts.get(escape.site.stack)], wanted)
+    return [replace(cut, guessed=True) for cut in cuts]
+
+
+def causes_of_cuts(trace: Trace, wanted: int) -> Iterator[Cause]:
+    """One cause for each line that cuts some of the wanted parameters off the loss."""
+    losses = [backward.loss for backward in trace.passes]
+    cuts = cuts_behind(losses, wanted)
+    unexplained = wanted
+    for cut in cuts:
+        unexplained &= ~(cut.parameters * cut.smooth)
+    if unexplained:
+        cuts += guessed_cuts(trace, [value for value in ancestors(losses) if value.site.stack], unexplained)
+    yield from blame(cuts, losses)
+
+
+def blame(cuts: Sequence[Cut], losses: Sequence[Value]) -> Iterator[Cause]:
+    """Give each parameter to its likeliest cut, and mention the others."""
+    # A value that is copied into weights, as for a teacher, is seldom the one that was meant to carry the gradient.
+    ranked = sorted(cuts, key=lambda cut: (not cut.smooth, cut.guessed, cut.source.state, -cut.value.index))
+    described: dict[object, Cause] = {}
+    by_line: dict[object, Cause] = {}
+    blamed: dict[object, int] = {}
+    taken = 0
+    for cut in ranked:
+        situation = cut.value.site.stack, cut.value.name, cut.guessed, cut.source.site.function_call
+        cause = described[situation] = described.get(situation) or _describe(cut)
+        line = cause.location and (cause.location.file, cause.location.line)
+        known = by_line.get(line, replace(cause, parameters=0))
+        by_line[line] = replace(known, parameters=known.parameters | cut.parameters)
+        blamed[line] = blamed.get(line, 0) | cut.parameters & ~taken
+        taken |= cut.parameters
+    for key, cause in by_line.items():
+        if blamed[key]:
+            others = [
+                other.location for other in by_line.values() if other is not cause and other.parameters & blamed[key]
+            ]
+            notes = [*cause.notes, _way_to_loss(losses, cause.certain)]
+            if any(others):
+                notes.append("the gradient also stops at " + ", ".join(map(str, filter(None, others[:_MAX_OTHERS]))))
+            yield replace(cause, parameters=blamed[key], notes=notes)
+
+
+def _way_to_loss(losses: Sequence[Value], certain: bool) -> str:
+    latest = max((value for value in ancestors(losses) if value.site.stack), key=lambda v: v.index, default=None)
+    where = f" at {locate_stack(latest.site.stack)}" if latest else ""
+    if certain:
+        return f"this value reaches the loss{where}, but nothing flows back through it"
+    return f"this is a guess: the value leaves torch, and by the source it comes back into the loss{where}"
+
+
+def _describe(cut: Cut) -> Cause:
+    value, site = cut.value, cut.value.site
+    stack, location, notes = site.stack, None, []
+    kind = "cut"
+    if site.callee in _BY_CALLEE:
+        label, hint = _BY_CALLEE[site.callee]
+    elif cut.source.site.function and not site.function:
+        stack = cut.source.site.function_call
+        label, hint = _function_cut(cut.source.site.function)
+    elif value.name in _BY_NAME:
+        label, hint = _BY_NAME[value.name]
+    elif value.escaped:
+        label, hint = "the value leaves autograd here", _LEAVING
+    elif not value.smooth:
+        label = f"`{value.name}` gives integers or booleans, which have no gradient"
+        hint = "use a smooth stand-in, such as a softmax or a sigmoid, or a straight-through estimator"
+    elif value.no_grad is not None and value.no_grad != stack:
+        kind, label, hint = "no_grad", "gradients are switched off here", "run this part with gradients enabled"
+        location = grad_mode_switch(stack) or locate_stack(value.no_grad)
+        label = label if location else "gradients are switched off while this runs"
+        if location is not None and stack:
+            notes.append(f"the parameters are used at {locate_stack(stack)}")
+    elif value.name.endswith("_"):
+        label, hint = "this copies the values but not their history", "compute with the new tensor itself"
+    else:
+        label, hint = f"`{site.callee or value.name}` passes no gradient", "use a differentiable operation"
+    return Cause(
+        kind="no_grad" if kind == "no_grad" else "cut",
+        parameters=cut.parameters,
+        label="probably the cause: " * cut.guessed + label,
+        hint=hint,
+        notes=notes,
+        certain=not cut.guessed,
+        **place(stack, location),
+    )
+
+
+def _function_cut(function: str) -> tuple[str, str]:
+    if "Checkpoint" in function:
+        label = "a reentrant checkpoint has no backward pass when none of its inputs requires a gradient"
+        return label, "pass `use_reentrant=False`"
+    return (
+        f"`{function}` gives no gradient for this",
+        "pass each tensor that needs a gradient to `apply` as an argument",
+    )

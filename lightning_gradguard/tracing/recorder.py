@@ -1,0 +1,300 @@
+"""Turns each operation into values, following tensors, their memory, and the numbers taken out of them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from lightning_gradguard.names import clean
+from lightning_gradguard.source.frames import Stack
+from lightning_gradguard.tracing import fits, operations
+from lightning_gradguard.tracing.graph import Graph, largest, leaves_of
+from lightning_gradguard.tracing.record import BATCH, Pass, Site, Trace, Value
+
+Item = TypeVar("Item")
+_NOWHERE = Site()
+_MAX_VALUES = 200_000
+_MAX_NUMBERS = 64
+_LOSSES = fits.CLASSIFICATION | fits.BINARY | fits.REGRESSION
+
+
+class _ByIdentity(Generic[Item]):
+    """A mapping that neither compares its keys nor keeps them alive."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[Any], Item]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._entries)
+
+    def __setitem__(self, key: object, item: Item) -> None:
+        self._entries[id(key)] = weakref.ref(key), item
+
+    def get(self, key: object) -> Item | None:
+        entry = self._entries.get(id(key))
+        return entry[1] if entry is not None and entry[0]() is key else None
+
+    def items(self) -> list[tuple[Any, Item]]:
+        return [(key, item) for reference, item in self._entries.values() if (key := reference()) is not None]
+
+
+class Recorder:
+    """Fills a trace.
+
+    Args:
+        model: The model, for the names of its modules.
+        parameters: The tensors to follow, by name.
+        data: The batch.
+        step: The step that is traced.
+        deep: Whether to measure magnitudes too.
+    """
+
+    def __init__(self, model: nn.Module, parameters: Mapping[str, Tensor], data: Any, step: int, deep: bool) -> None:
+        self.trace = Trace(step, deep, {name: BATCH << index for index, name in enumerate(parameters, 1)})
+        self.module_names = {id(module): clean(name) for name, module in model.named_modules()}
+        self._model = model
+        self._parameters = list(parameters.values())
+        self._bits = {id(tensor): self.trace.bits[name] for name, tensor in parameters.items()}
+        self._state = {id(tensor) for tensor in (*self._parameters, *model.buffers())}
+        self._graph = Graph(lambda tensor: self._bits.get(id(tensor), 0))
+        self._values: _ByIdentity[Value] = _ByIdentity()
+        self._writes: _ByIdentity[Value] = _ByIdentity()
+        self._arrays: _ByIdentity[Value] = _ByIdentity()
+        self._created: _ByIdentity[Value | None] = _ByIdentity()
+        self._parameter_storages: _ByIdentity[int] = _ByIdentity()
+        # Held, so that no other number takes their address.
+        self._numbers: dict[int, tuple[object, Value]] = {}
+        self._no_grad: Stack = ()
+        self._gradients: _ByIdentity[Tensor] = _ByIdentity()
+        # Without a batch, every tensor that the trace finds ready counts as data.
+        self._found = BATCH if data is None else 0
+        apply_to_collection(data, Tensor, self._note_batch, allow_frozen=True)
+
+    def inputs_of(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], site: Site) -> list[Value]:
+        """The values that an operation is about to read."""
+        if name in operations.SHAPE_OF_FIRST:
+            args = args[1:]
+        elif name in operations.SHAPE_OF_REST:
+            args, kwargs = args[:1], {}
+        found = (self._lookup(operand, site) for operand in operations.operands([*args, *kwargs.values()]))
+        return [value for value in found if value is not None]
+
+    def record(
+        self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], inputs: list[Value], result: Any, site: Site
+    ) -> None:
+        """Note an operation that has run."""
+        if len(self.trace.values) > _MAX_VALUES:
+            raise OverflowError(f"the step has more than {_MAX_VALUES} operations")
+        if site.module is not None and site.module not in self.trace.calls:
+            self.trace.calls[site.module] = site.stack
+        if name == "_set_grad_enabled":
+            if not args[0] and not self._no_grad:
+                self._no_grad = site.stack
+            elif args[0]:
+                self._no_grad = ()
+        elif name in operations.ESCAPES:
+            self._escape(name, inputs, result, site)
+        elif name.endswith(("_", "=")) or kwargs.get("inplace") or kwargs.get("out") is not None:
+            self._in_place(name, args, kwargs, inputs, site)
+        else:
+            for output in operations.operands([result]):
+                if isinstance(output, Tensor) and not any(output is argument for argument in args):
+                    value = self._produce(name, output, inputs, site)
+                    self._note_operands(value, args, kwargs)
+                    if name == "Parameter":
+                        self._created[output] = value
+
+    def begin_backward(self, loss: Tensor, site: Site, cleanup: ExitStack) -> None:
+        nodes = self._graph.measure(loss, cleanup) if self.trace.deep else []
+        self.trace.passes.append(Pass(self._value_of(loss, site), nodes))
+        if self._created:
+            names = {id(tensor): clean(name) for name, tensor in self._model.named_parameters()}
+            made = ((leaf, self._created.get(leaf)) for leaf in leaves_of(loss))
+            self.trace.created += [(names.get(id(leaf), ""), value) for leaf, value in made if value is not None]
+
+    def note_loss(self, loss: Tensor) -> None:
+        """Note a loss that has no graph."""
+        with ExitStack() as hooks:
+            self.begin_backward(loss, _NOWHERE, hooks)
+
+    def run_backward(self, loss: Tensor) -> None:
+        """Trace a backward pass that GradGuard itself starts."""
+        with ExitStack() as hooks:
+            self.begin_backward(loss, _NOWHERE, hooks)
+            if loss.requires_grad:
+                loss.backward()
+
+    def rehearse_backward(self, loss: Tensor) -> None:
+        """Trace a backward pass without writing any ``.grad``, which would also wake DDP."""
+        with ExitStack() as hooks:
+            self.begin_backward(loss, _NOWHERE, hooks)
+            if self.trace.deep and (leaves := leaves_of(loss)):
+                torch.autograd.grad(loss, leaves, torch.ones_like(loss), retain_graph=True, allow_unused=True)
+
+    def end_backward(self) -> None:
+        if self.trace.deep:
+            self.trace.erasures.clear()
+            for tensor in self._parameters:
+                if tensor.grad is not None and (storage := _storage(tensor.grad)) is not None:
+                    self._gradients[storage] = tensor
+
+    def note_differentiated(self, tensors: Sequence[Any]) -> None:
+        for tensor in operations.operands(tensors):
+            if isinstance(tensor, Tensor) and self._created.get(tensor) is not None:
+                self._created[tensor] = None
+            self.trace.differentiated |= self._bits.get(id(tensor), 0)
+
+    def _note_batch(self, tensor: Tensor) -> None:
+        value = self._values[tensor] = self._describe(self._new("", _NOWHERE, ()), tensor)
+        value.flow |= BATCH
+
+    def _lookup(self, operand: object, site: Site) -> Value | None:
+        if isinstance(operand, Tensor):
+            return None if is_lazy(operand) else self._value_of(operand, site)
+        if isinstance(operand, np.ndarray):
+            return self._arrays.get(operand)
+        entry = self._numbers.get(id(operand))
+        return None if entry is None else entry[1]
+
+    def _value_of(self, tensor: Tensor, site: Site) -> Value:
+        value = self._values.get(tensor)
+        write = self._writes.get(_storage(tensor)) if self._writes else None
+        if write is not None and (value is None or write.index > value.index):
+            # Another tensor wrote to this one's memory.
+            value = self._produce(write.name, tensor, [write] if value is None else [value, write], write.site)
+            value.no_grad = write.no_grad
+            return value
+        node = tensor.grad_fn
+        if node is not None and self._graph.label_of(node) is None:
+            return self._adopt(tensor, node, value, site)
+        # `toggle_optimizer` changes what a parameter is within a step.
+        if value is None or (value.state and not value.name and bool(value.real) != tensor.requires_grad):
+            shared = [source for array, source in self._arrays.items() if _shares_memory(array, tensor)]
+            value = self._new("from_numpy" if shared else "", site if shared else _NOWHERE, shared)
+            self._values[tensor] = self._describe(value, tensor)
+            value.flow |= 0 if value.state else self._found
+        return value
+
+    def _adopt(self, tensor: Tensor, node: Any, inner: Value | None, site: Site) -> Value:
+        """A node appeared unseen: from an ``autograd.Function``, compiled code or an earlier step."""
+        name = type(node).__name__.removesuffix("Backward")
+        self.trace.opaque |= name.startswith("CompiledFunction")
+        called_at = inner.site.function_call if inner is not None and inner.site.function else None
+        made_at = Site(called_at, "apply", site.module) if called_at is not None else inner.site if inner else _NOWHERE
+        value = self._new(name, made_at, [] if inner is None else [inner])
+        self._graph.claim(node, value, inner.real if inner is not None and "Checkpoint" in name else 0)
+        self._values[tensor] = self._describe(value, tensor)
+        return value
+
+    def _new(self, name: str, site: Site, inputs: Sequence[Value]) -> Value:
+        value = Value(len(self.trace.values), name, site, tuple(inputs))
+        for source in inputs:
+            value.flow |= source.flow
+        self.trace.values.append(value)
+        return value
+
+    def _describe(self, value: Value, tensor: Tensor) -> Value:
+        if (node := tensor.grad_fn) is not None:
+            label = self._graph.label_of(node)
+            value.real = self._graph.claim(node, value) if label is None else label[0]
+        elif tensor.requires_grad:
+            value.real = self._bits.get(id(tensor), 0)
+        value.flow |= value.real
+        value.smooth = tensor.is_floating_point() or tensor.is_complex()
+        value.shape = () if tensor.is_nested else tuple(tensor.shape)
+        value.state = id(tensor) in self._state
+        if self.trace.deep:
+            value.largest = largest(tensor)
+        return value
+
+    def _produce(self, name: str, tensor: Tensor, inputs: Sequence[Value], site: Site) -> Value:
+        value = self._values[tensor] = self._describe(self._new(name, site, inputs), tensor)
+        if torch.is_grad_enabled():
+            pass
+        elif not site.function or (self._no_grad and len(self._no_grad) > len(site.function_call)):
+            value.no_grad = self._no_grad
+        elif value.smooth and name not in operations.DETACHES:
+            # A Function's forward runs without a graph and gets its node afterwards; that is no cut.
+            for source in inputs:
+                value.real |= source.real
+        if self.trace.deep and value.flow & BATCH and any(source.state and source.real for source in inputs):
+            value.spread = fits.spread_of(tensor)
+        return value
+
+    def _note_operands(self, value: Value, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        given = [*args, *(kwargs[key] for key in ("margin", "other", "min") if key in kwargs)]
+        numbers = [n for n in given if isinstance(n, float | int | np.floating) and id(n) not in self._numbers]
+        if numbers:
+            literals = value.site.stack[0].code.co_consts if value.site.stack else numbers
+            value.numbers = tuple(float(number) for number in numbers)
+            value.computed_operand = any(all(number is not literal for literal in literals) for number in numbers)
+        if self.trace.deep and value.name in _LOSSES and len(value.inputs) >= 2:
+            learned = [source.flow > BATCH for source in value.inputs[:2]]
+            tensors = [operand for operand in (*args, *kwargs.values()) if isinstance(operand, Tensor)][:2]
+            if len(tensors) == 2 and learned[0] != learned[1] and (learned[0] or value.name in fits.REGRESSION):
+                value.fit = fits.fit_of(value.name, tensors[not learned[0]], tensors[learned[0]], kwargs)
+
+    def _in_place(
+        self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], inputs: list[Value], site: Site
+    ) -> None:
+        target = kwargs.get("out") if kwargs.get("out") is not None else args[0] if args else kwargs.get("tensor")
+        if self._gradients and site.stack:
+            self._note_erasures(target, site)
+        if name.startswith("requires_grad") or (name.endswith("=") and name != "data="):
+            return
+        targets = [
+            tensor for tensor in operations.operands([target]) if isinstance(tensor, Tensor) and not is_lazy(tensor)
+        ]
+        for tensor in targets:
+            # A `_foreach_` operation pairs its lists element by element; only a single target has all the inputs.
+            sources = inputs if len(targets) == 1 else [self._value_of(tensor, site)]
+            value = self._produce(name, tensor, sources, site)
+            self._note_operands(value, args, {})
+            if name not in operations.KEEP_VALUES and (storage := _storage(tensor)) is not None:
+                self._writes[storage] = value
+            if self.trace.deep and site.stack:
+                self._note_overwrite(tensor, site)
+
+    def _note_overwrite(self, tensor: Tensor, site: Site) -> None:
+        if not self._parameter_storages:
+            for parameter in self._parameters:
+                if not is_lazy(parameter) and (storage := _storage(parameter)) is not None:
+                    self._parameter_storages[storage] = self._bits[id(parameter)]
+        if bit := self._bits.get(id(tensor)) or self._parameter_storages.get(_storage(tensor)):
+            self.trace.overwrites.append((bit, site.stack))
+
+    def _note_erasures(self, target: object, site: Site) -> None:
+        for tensor in operations.operands([target]):
+            if isinstance(tensor, Tensor):
+                owner = tensor if id(tensor) in self._bits else self._gradients.get(_storage(tensor))
+                if owner is not None and not largest(owner.grad):
+                    self.trace.erasures.append((self._bits[id(owner)], site.stack))
+
+    def _escape(self, name: str, inputs: Sequence[Value], result: object, site: Site) -> None:
+        value = self._new(name, site, inputs)
+        value.escaped, value.smooth = True, name != "bool()" and all(source.smooth for source in inputs)
+        if isinstance(result, np.ndarray):
+            self._arrays[result] = value
+        elif value.flow:
+            # Small integers and booleans are shared objects, so their identity says nothing.
+            taken = [part for part in operations.operands([result]) if isinstance(part, float | complex)]
+            self._numbers.update({id(part): (part, value) for part in taken[:_MAX_NUMBERS]})
+
+
+def _storage(tensor: Tensor) -> object:
+    try:
+        return tensor.untyped_storage()
+    except (RuntimeError, NotImplementedError):  # sparse and batched tensors have none
+        return None
+
+
+def _shares_memory(array: Any, tensor: Tensor) -> bool:
+    return tensor.device.type == "cpu" and _storage(tensor) is not None and array.ctypes.data == tensor.data_ptr()

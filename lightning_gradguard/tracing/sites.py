@@ -1,0 +1,62 @@
+"""Reads from the call stack where an operation runs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from functools import lru_cache
+from types import FrameType
+
+import torch
+
+from lightning_gradguard.source.frames import Frame, origin_of
+from lightning_gradguard.tracing.record import Site
+
+_TORCH = os.path.join(os.path.dirname(torch.__file__), "")
+_OPTIMIZERS = os.path.join(_TORCH, "optim", "")
+_FUNCTIONS = os.path.join(_TORCH, "autograd", "function.py")
+_OURS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+_DISPATCH = frozenset({"__torch_function__", "handle_torch_function"})
+
+
+def site_of(frame: FrameType | None, module_names: Mapping[int, str]) -> Site | None:
+    """The site of the operation that ``frame`` dispatches, or None if an optimizer or GradGuard itself runs it."""
+    while frame is not None and frame.f_code.co_name in _DISPATCH:
+        frame = frame.f_back
+    site = Site()
+    frames: list[Frame] = []
+    inside_torch = True
+    function_depth = 0
+    while frame is not None:
+        code = frame.f_code
+        kind = _kind(code.co_filename)
+        if inside_torch:
+            if kind == "ours" or (kind == "optimizer" and code.co_name != "zero_grad"):
+                return None
+            inside_torch = kind == "torch"
+        if kind == "foreign":
+            frames.append(Frame(code, frame.f_lasti))
+        elif code.co_name == "_fit_impl":
+            break
+        else:
+            if not frames:
+                site.callee = code.co_name
+            if code.co_name == "_call_impl" and site.module is None:
+                site.module = module_names.get(id(frame.f_locals.get("self")))
+            elif code.co_name == "apply" and code.co_filename == _FUNCTIONS:
+                site.function = getattr(frame.f_locals.get("cls"), "__name__", "Function")
+                function_depth = len(frames)
+        frame = frame.f_back
+    site.stack = tuple(frames)
+    if site.function:
+        site.function_call = site.stack[function_depth:]
+    return site
+
+
+@lru_cache(maxsize=4096)
+def _kind(file: str) -> str:
+    if file.startswith(_TORCH):
+        return "optimizer" if file.startswith(_OPTIMIZERS) else "torch"
+    if file.startswith(_OURS):
+        return "ours"
+    return "framework" if origin_of(file) == "framework" else "foreign"

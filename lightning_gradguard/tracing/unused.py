@@ -1,0 +1,117 @@
+"""Explains parameters of which no value reaches the loss: the result is dropped, or the module is never called."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from torch import nn
+
+from lightning_gradguard import names
+from lightning_gradguard.findings import Location
+from lightning_gradguard.source import search
+from lightning_gradguard.tracing.cause import Cause, place
+from lightning_gradguard.tracing.record import BATCH, Trace, Value
+
+_LOGGING = frozenset({"log", "log_dict"})
+_CHOOSING = frozenset({"nonzero", "unique", "bincount", "where"})
+_IF_MEANT = "or freeze it with `requires_grad_(False)`"
+
+
+def dropped_results(trace: Trace, wanted: int) -> Iterator[Cause]:
+    """The last operation on each parameter's way, preferring one whose result nothing reads."""
+    running = trace.mask(name for name in trace.bits if names.parent(name) in trace.calls)
+    ends = [value for value in trace.values if value.real & wanted and value.site.stack and not _is_logging(value)]
+    for value in sorted(ends, key=lambda value: (value in trace.consumers, -value.index)):
+        # Statistics of the weights alone are no use of them.
+        bits = value.real & wanted & (-1 if value.flow & BATCH or value not in trace.consumers else running)
+        if bits:
+            wanted &= ~bits
+            in_place = f"`{value.name}` returns a new tensor; " if _has_in_place_twin(value) else ""
+            yield Cause(
+                kind="dropped",
+                parameters=bits,
+                label="this result never reaches the loss",
+                hint=f"{in_place}use the result in the loss, or remove the layer, {_IF_MEANT}",
+                **place(value.site.stack),
+            )
+
+
+def unused_parameters(trace: Trace, wanted: int, modules: Mapping[str, nn.Module]) -> Iterator[Cause]:
+    """One cause for each outermost module that never ran, and each parameter that nothing read."""
+    entered = _entered_modules(trace, modules)
+    groups: dict[str, int] = {}
+    for name in trace.names(wanted):
+        outermost = next((part for part in names.lineage(name) if part not in entered), name)
+        groups[outermost] = groups.get(outermost, 0) | trace.bits[name]
+    for name, bits in groups.items():
+        container = names.parent(name)
+        in_container = isinstance(modules.get(container), nn.ModuleList | nn.ModuleDict)
+        siblings = [
+            stack for called, stack in trace.calls.items() if in_container and names.is_within(called, container)
+        ]
+        loop = search.loop_over(siblings[0], container.rpartition(".")[2]) if siblings else None
+        if siblings and _routes_by_data(trace, container, modules):
+            yield Cause(kind="routed", parameters=bits)
+        elif loop is not None:
+            label, hint = f"this loop has not reached `{name}`", "check the length of the loop; `zip` stops early"
+            yield Cause(kind="uncalled", parameters=bits, label=label, hint=hint, **place(siblings[0], loop))
+        else:
+            verb = "called" if name in modules else "used"
+            yield Cause(
+                kind="uncalled",
+                parameters=bits,
+                location=definition_of(name, modules),
+                label=f"`{name}` is defined here but has not been {verb} yet",
+                hint=f"use it in the forward pass, remove it, {_IF_MEANT}",
+            )
+
+
+def definition_of(name: str, modules: Mapping[str, nn.Module], unregistered: bool = False) -> Location | None:
+    """The assignment of a module or tensor; failing that, of the nearest container around it."""
+    for target in reversed(list(names.lineage(name))):
+        for owner in reversed(["", *names.lineage(target)][:-1]):
+            if owner in modules:
+                attribute = target[len(owner) :].lstrip(".")
+                if found := search.assignments(type(modules[owner]), attribute, unregistered):
+                    return found[0]
+    return None
+
+
+def _entered_modules(trace: Trace, modules: Mapping[str, nn.Module]) -> set[str]:
+    """Modules that ran, by a call or by another method, and the modules around them."""
+    ran = {frame.code for stack in {value.site.stack for value in trace.values} for frame in stack}
+    used = 0
+    for value in trace.values:
+        used |= value.flow if value.flow & BATCH else 0
+    entered = set(trace.calls)
+    for name in {names.parent(parameter) for parameter in trace.names(used)} - entered:
+        methods = [code for code in search.methods_of(type(modules.get(name))) if code.co_name != "__init__"]
+        # Its weights may have been read from outside, as attention reads those of its output layer.
+        if not methods or not ran.isdisjoint(methods):
+            entered.add(name)
+    return {ancestor for name in entered for ancestor in names.lineage(name)}
+
+
+def _routes_by_data(trace: Trace, container: str, modules: Mapping[str, nn.Module]) -> bool:
+    """Whether the module around a container makes choices from the batch."""
+    owner = names.parent(container)
+    methods = set(search.methods_of(type(modules.get(owner)))) | set(search.methods_of(type(modules[container])))
+    calling = {frame.code for called, s in trace.calls.items() if names.is_within(called, container) for frame in s}
+    last_use = max((v.index for v in trace.values if names.is_within(v.site.module or "", container)), default=0)
+    return any(
+        (value.escaped or (value.name in _CHOOSING and len(value.inputs) == 1))
+        and not value.smooth
+        and value.flow & BATCH
+        and value.index < last_use
+        and value.site.stack
+        and value.site.stack[0].code in methods & calling
+        for value in trace.values
+    )
+
+
+def _is_logging(value: Value) -> bool:
+    return value.site.callee in _LOGGING
+
+
+def _has_in_place_twin(value: Value) -> bool:
+    return value.name.startswith(("index_", "scatter", "masked_")) and not value.name.endswith("_")

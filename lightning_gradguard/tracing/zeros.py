@@ -1,0 +1,218 @@
+"""Finds the operation at which a real gradient becomes zero, or mere rounding noise."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from lightning_gradguard.source.locate import locate_function
+from lightning_gradguard.tracing.cause import Cause, Kind, place
+from lightning_gradguard.tracing.record import BATCH, Node, Pass, Trace, Value
+from lightning_gradguard.tracing.terms import Terms
+
+_NOISE = 1e4
+# Queries and keys of healthy models start with gradients this much smaller than those around them.
+_ATTENTION_NOISE = 1e6
+_ATTENTION = re.compile("softmax|attention")
+_FLATTENING = re.compile("norm|^(sigmoid|tanh)_?$")
+_PRODUCTS = re.compile(r"^(mul_?|linear|bilinear|matmul|b?mm|addmm|einsum|conv.*|dropout.*)$")
+_JOINS = re.compile("^(Cat|Stack|CopySlices|IndexPut)")
+_VIEWS = re.compile("^(View|Reshape|UnsafeView|Clone|ToCopy|Permute|Transpose|Squeeze|Unsqueeze|Cat|Stack|CopySlices)")
+_SATURATED = "bring its input back into range: check the initial values, the scale of the data and the learning rate"
+_REASONS = (
+    (
+        r"^(relu6?|threshold)_?$",
+        "dead ReLU: none of its inputs is positive",
+        "check the biases and the learning rate, or use `LeakyReLU`",
+    ),
+    (
+        r"^(clamp|clip|hardtanh|hardsigmoid|minimum|maximum)",
+        "saturated clamp: every input is outside its range",
+        _SATURATED,
+    ),
+    (r"^(sigmoid|tanh|exp|softplus)_?$", "`{name}` is saturated", _SATURATED),
+    (
+        r"^(round|floor|ceil|trunc|sign|sgn|heaviside|floordiv)",
+        "`{name}` is flat between its steps",
+        "use a smooth stand-in, or a straight-through estimator: `x + (f(x) - x).detach()`",
+    ),
+    (
+        r"^(normal|bernoulli|poisson|uniform)",
+        "`{name}` draws a sample, which has no slope",
+        "reparameterise: `mean + std * torch.randn_like(std)`, or `rsample()`",
+    ),
+    (
+        "softmax",
+        "a softmax over one element, or a saturated one, is constant",
+        "check its `dim` and the shape and scale of its input",
+    ),
+    (
+        "attention",
+        "attention to a single key, or to identical ones, ignores queries and keys",
+        "check the shape of the keys, and the mask",
+    ),
+    (
+        "norm",
+        "normalising over one element, or removing a constant, leaves nothing of the input",
+        "check which dimensions are normalised",
+    ),
+    (r"^(where|masked_fill)", "the mask never selects this value", "check the mask, and which way round it is meant"),
+    (_PRODUCTS.pattern, "multiplied by zero", "check the other factor"),
+)
+
+
+@dataclass(frozen=True)
+class _Loss:
+    """A place where the gradient shrinks by ``factor``."""
+
+    node: Node
+    factor: float
+    how: str = "operation"
+
+
+def causes_of_zeros(trace: Trace, wanted: int, exact: int) -> Iterator[Cause]:
+    """One cause for each parameter that the backward pass reached with nothing to give.
+
+    Args:
+        trace: A deep trace.
+        wanted: The parameters to explain.
+        exact: Those among them whose gradient is exactly zero or None, rather than tiny.
+    """
+    for backward in trace.passes:
+        search, described = _Search(backward), {}
+        for node in backward.nodes:
+            if node.parameter & wanted:
+                loss = search.worst_loss(node, bool(node.parameter & exact))
+                if loss is not None and loss.node.value is not None:
+                    wanted &= ~node.parameter
+                    key = loss.node, loss.how, bool(node.parameter & exact)
+                    if key not in described:
+                        described[key] = _describe(trace, search, loss, key[2])
+                    yield replace(described[key], parameters=node.parameter)
+
+
+class _Search:
+    def __init__(self, backward: Pass) -> None:
+        self.terms = Terms(backward.loss)
+        self._feeds: dict[Node, list[tuple[Node, int, float]]] = {}
+        for node in backward.nodes:
+            for edge, size in zip(node.edges, node.outgoing or [None] * len(node.edges), strict=False):
+                if edge is not None:
+                    self._feeds.setdefault(edge[0], []).append((node, edge[1], size or 0.0))
+
+    def worst_loss(self, parameter: Node, exact: bool) -> _Loss | None:
+        """Walk from a parameter towards the loss, as far as the gradient stays negligible."""
+        losses, pending, seen = [], [parameter], {parameter}
+        for node in pending:
+            feeds = self._feeds.get(node, [])
+            for slot in {slot for _, slot, _ in feeds}:
+                parts = [(consumer, size) for consumer, fed, size in feeds if fed == slot]
+                largest = max(size for _, size in parts)
+                total = node.incoming[slot] if slot < len(node.incoming) else None
+                factor = _ratio(largest, total or 0.0)
+                if factor >= _NOISE and (total is not None or exact):
+                    cancelling = [consumer for consumer, size in parts if size > largest / _NOISE]
+                    meeting = self._meeting_point(cancelling) if len(cancelling) > 1 else None
+                    losses.append(_Loss(meeting or node, factor, "cancellation" if meeting else "hook"))
+                    continue
+                for consumer, size in parts:
+                    factor = _ratio(max((s or 0.0 for s in consumer.incoming), default=0.0), size)
+                    if factor == math.inf or factor >= _noise_threshold(consumer):
+                        losses.append(_Loss(consumer, factor))
+                    elif consumer not in seen:
+                        seen.add(consumer)
+                        pending.append(consumer)
+        # A join only hands on the part of a gradient that is zero already.
+        return max(losses, key=lambda loss: (not _JOINS.match(loss.node.name), loss.factor), default=None)
+
+    def after_views(self, node: Node) -> Node:
+        while _VIEWS.match(node.name) and len(self._feeds.get(node, [])) == 1:
+            node = self._feeds[node][0][0]
+        return node
+
+    def _meeting_point(self, nodes: list[Node]) -> Node | None:
+        """The first operation that the ways through all these nodes lead to."""
+        common: set[Node] | None = None
+        for start in set(nodes):
+            reached, pending = {start}, [start]
+            for node in pending:
+                fresh = {consumer for consumer, _, _ in self._feeds.get(node, [])} - reached
+                reached |= fresh
+                pending += fresh
+            common = reached if common is None else common & reached
+        placed = [(node.value.index, node) for node in common or () if node.value is not None]
+        return min(placed, key=lambda pair: pair[0])[1] if placed else None
+
+
+def _ratio(before: float, after: float) -> float:
+    return before / after if after > 0 else math.inf if before > 0 else 0.0
+
+
+def _noise_threshold(node: Node) -> float:
+    """Only some operations leave noise where a gradient should be zero; a small factor elsewhere is just small."""
+    name = node.value.name if node.value else ""
+    return _ATTENTION_NOISE if _ATTENTION.search(name) else _NOISE if _FLATTENING.search(name) else math.inf
+
+
+def _describe(trace: Trace, search: _Search, loss: _Loss, exact: bool) -> Cause:
+    node, certain = loss.node, True
+    if loss.how == "operation" and _JOINS.match(node.name):
+        node, certain = search.after_views(node), False
+    value = node.value or loss.node.value
+    assert value is not None
+    kind: Kind = "satisfied" if value in search.terms.graded else "zero" if exact else "noise"
+    location, notes, factor = None, [], 0
+    if loss.how == "cancellation":
+        label, hint = (
+            "the gradients of two ways cancel exactly here",
+            "check that the two operands are not the same value",
+        )
+    elif loss.how == "hook":
+        label, hint, certain = "a hook on this tensor zeroes its gradient", "check the hooks on it", False
+    elif not certain:
+        label, hint = "this part of the joined tensor is not used", "check the slices and masks that follow"
+    elif node.backward is not None:
+        location = locate_function(node.backward)
+        label, hint = "this `backward` returns None or zeros for the input", "return one gradient for each input"
+    else:
+        zero = _zero_factor(value)
+        if zero is not None and zero.state and zero.real:
+            kind, factor = "zero weights", zero.real
+            notes.append(f"the other factor is `{trace.names(zero.real)[0]}`, which is all zeros")
+        elif zero is not None and zero.flow > BATCH and zero.site.stack and zero.smooth:
+            value = zero
+        label, hint = _reason(value.name)
+    if value.site.module and value.site.callee.endswith("call_impl"):
+        notes.append(f"the operation is `{value.name}`, in `{value.site.module}`")
+    label = "probably the cause: " * (not certain) + label
+    return Cause(
+        kind=kind,
+        parameters=0,
+        label=label,
+        hint=hint,
+        notes=notes,
+        certain=certain,
+        factor=factor,
+        **place(value.site.stack, location),
+    )
+
+
+def _zero_factor(value: Value) -> Value | None:
+    """For a product, the value at which its all-zero factor first became zero."""
+    origin = None
+    while origin is not None or _PRODUCTS.match(value.name):
+        # A bias of zeros is no factor.
+        zeros = [source for source in value.inputs[:2] if source.largest == 0]
+        if not zeros:
+            break
+        origin = value = max(zeros, key=lambda source: (not source.state, source.flow > BATCH))
+    return origin
+
+
+def _reason(name: str) -> tuple[str, str]:
+    for pattern, label, hint in _REASONS:
+        if re.search(pattern, name):
+            return label.format(name=name), hint
+    return f"`{name}` gets a gradient but passes on zero", "check its inputs: it is flat where they lie"
