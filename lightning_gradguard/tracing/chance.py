@@ -48,9 +48,9 @@ def standing(traces: Sequence[Trace], level: float) -> Standing:
         ratio = fmean(fit.error for _, fit in fits) / fmean(fit.chance for _, fit in fits)
         value, fit = max(fits, key=lambda pair: bool(pair[1].broadcast))
         subject = "it" if abs(level - fit.error) < level / 3 else "its main term"
+        verb = "sits at" if ratio < _WORSE else "is worse than"
         return Standing(
-            chance=f"{subject} {'sits at' if ratio < _WORSE else 'is worse than'} {fit.description}"
-            * (ratio >= _AT_CHANCE),
+            chance=f"{subject} {verb} {fit.description}" if ratio >= _AT_CHANCE else "",
             better=ratio < _BETTER,
             ignores_input=max(fit.spread for _, fit in fits) < _CONSTANT_PREDICTION and ratio >= _BETTER,
             broadcast=fit.broadcast,
