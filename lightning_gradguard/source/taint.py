@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterator, Set
 from functools import lru_cache
 
 from lightning_gradguard.source.frames import Frame, Stack
@@ -13,23 +14,32 @@ _RETURNED = "<returned>"
 _COLLECTING = frozenset({"append", "extend", "insert", "add", "update", "appendleft"})
 
 
-def may_flow(source: Stack, destination: Stack) -> bool:
-    """Whether the result of the innermost expression of ``source`` may be read by that of ``destination``."""
+def may_flow(source: Stack, destination: Stack, spent: frozenset[Frame] = frozenset()) -> bool:
+    """Whether the result of the innermost expression of ``source`` may be read by that of ``destination``.
+
+    Args:
+        source: Where the value is made.
+        destination: Where it may be read.
+        spent: Expressions that are known not to hand it on.
+    """
     shared = 0
     while shared < min(len(source), len(destination)) - 1 and source[-1 - shared] == destination[-1 - shared]:
         shared += 1
     inner, reader = source[: len(source) - shared], destination[: len(destination) - shared]
+    codes = {frame.code for frame in (*inner, *reader)}
+    nodes = (_expression(frame) for frame in spent.difference(inner, reader) if frame.code in codes)
+    closed = frozenset(node for node in nodes if isinstance(node, ast.expr))
     for frame in inner:
-        tainted = _tainted_by(frame)
+        tainted = _tainted_by(frame, closed)
         attributes = {name for name in tainted if "." in name}
-        if any(_reads(_expression(other), attributes) for other in reader):
+        if any(_reads(_expression(other), attributes, closed) for other in reader):
             return True
         if frame is inner[-1] and reader and frame.code is reader[-1].code:
             origin, target = _expression(frame), _expression(reader[-1])
-            return target is not None and (_reads(target, tainted) or any(node is origin for node in ast.walk(target)))
+            return _reads(target, tainted, closed) or origin in _walk(target, closed)
         if _RETURNED not in tainted and not frame.code.co_name.startswith("<"):
             return False
-        if frame.code.co_name.startswith("<") and any(_reads(_expression(other), tainted) for other in reader[-1:]):
+        if frame.code.co_name.startswith("<") and reader and _reads(_expression(reader[-1]), tainted, closed):
             return True
     return False
 
@@ -40,7 +50,7 @@ def _expression(frame: Frame) -> ast.AST | None:
 
 
 @lru_cache(maxsize=256)
-def _tainted_by(frame: Frame) -> frozenset[str]:
+def _tainted_by(frame: Frame, closed: frozenset[ast.AST]) -> frozenset[str]:
     """The names in the frame's function that may hold what the frame computed."""
     definition, origin = definition_of(frame.code), _expression(frame)
     transfers = [transfer for node in (ast.walk(definition) if definition else ()) if (transfer := _transfer(node))]
@@ -48,7 +58,7 @@ def _tainted_by(frame: Frame) -> frozenset[str]:
     while True:
         count = len(tainted)
         for node, value, targets in transfers:
-            if node is origin or _reads(value, tainted) or any(part is origin for part in ast.walk(value)):
+            if node is origin or _reads(value, tainted, closed) or origin in _walk(value, closed):
                 tainted |= targets
         if len(tainted) == count:
             return frozenset(tainted)
@@ -78,8 +88,15 @@ def _written(target: ast.AST) -> set[str]:
     return {_name(target)} - {""}
 
 
-def _reads(expression: ast.AST | None, names: set[str] | frozenset[str]) -> bool:
-    return expression is not None and bool(names) and any(_name(node) in names for node in ast.walk(expression))
+def _reads(expression: ast.AST | None, names: Set[str], closed: Set[ast.AST]) -> bool:
+    return bool(names) and any(_name(node) in names for node in _walk(expression, closed))
+
+
+def _walk(node: ast.AST | None, closed: Set[ast.AST]) -> Iterator[ast.AST]:
+    if node is not None and node not in closed:
+        yield node
+        for child in ast.iter_child_nodes(node):
+            yield from _walk(child, closed)
 
 
 def _name(node: ast.AST) -> str:

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import heapq
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from lightning_gradguard.source.frames import Frame
 from lightning_gradguard.source.locate import locate_stack
 from lightning_gradguard.source.search import grad_mode_switch
 from lightning_gradguard.source.taint import may_flow
 from lightning_gradguard.tracing.cause import Cause, place
+from lightning_gradguard.tracing.operations import GRAPHLESS_GRAD
 from lightning_gradguard.tracing.record import Trace, Value, ancestors
 
 _MAX_GUESSES = 200
 _MAX_OTHERS = 3
+_BROADCASTING = frozenset({"add", "sub", "rsub", "mul", "div", "truediv"})
 _KEEP_ATTACHED = "keep the value attached, and detach only the copy that you log"
 _WRAPPING = "use the tensor as it is; to join tensors, use `torch.stack` or `torch.cat`"
 _LEAVING = "do this computation with torch operations, or write an `autograd.Function` for it"
 _BY_CALLEE = {
     "sample": ("`sample()` passes no gradient", "use `rsample()`, a Gumbel-softmax, or a `log_prob` term in the loss"),
     "deepcopy": ("the copy has parameters of its own", "call the original with `torch.func.functional_call`"),
+    "state_dict": ("`state_dict()` gives detached tensors", "use `named_parameters()`"),
     "load_state_dict": ("loading copies the values only", "call the module with `torch.func.functional_call`"),
 }
 _BY_NAME = {
@@ -32,6 +37,7 @@ _BY_NAME = {
     "tensor": ("a new tensor has no history", _WRAPPING),
     "as_tensor": ("a new tensor has no history", _WRAPPING),
     "new_tensor": ("a new tensor has no history", _WRAPPING),
+    GRAPHLESS_GRAD: ("the result of `autograd.grad` has no graph of its own", "pass `create_graph=True`"),
 }
 
 
@@ -41,6 +47,7 @@ class Cut:
 
     Attributes:
         smooth: The value goes on to the loss in floating point, not as indices or decisions.
+        whole: On some such way it is more than a statistic that scales or shifts another tensor.
         guessed: Part of its way is known only from the source.
     """
 
@@ -48,6 +55,7 @@ class Cut:
     source: Value
     parameters: int
     smooth: bool
+    whole: bool
     guessed: bool = False
 
 
@@ -56,32 +64,43 @@ def cuts_behind(starts: Sequence[Value], wanted: int, through_state: bool = True
 
     A detach that is made for logging is on no such way, so it is never met.
     """
-    # For each value: the parameters sought through it on any way, and on a floating-point way.
-    sought = {start: (wanted & start.flow & ~start.real,) * 2 for start in starts}
+    # For each value: the parameters sought through it on any way, on a floating-point way, and on a whole one.
+    sought: dict[Value, tuple[int, ...]] = {start: (wanted & start.flow & ~start.real,) * 3 for start in starts}
     queue = [(-start.index, start) for start in sought]
     heapq.heapify(queue)
     cuts = []
     while queue:
         value = heapq.heappop(queue)[1]
-        any_way, smooth_way = sought[value]
+        any_way, smooth_way, whole_way = sought[value]
         smooth_way *= value.smooth
         if value.state and not through_state:
             continue
         for source in dict.fromkeys(value.inputs):
-            for bits, smooth in ((smooth_way, True), (any_way & ~smooth_way, False)):
-                if bits & source.real:
-                    cuts.append(Cut(value, source, bits & source.real, smooth))
+            whole = 0 if _is_statistic(source, value) else whole_way & smooth_way
+            ways = (whole, True, True), (smooth_way & ~whole, True, False), (any_way & ~smooth_way, False, False)
+            cuts += [Cut(value, source, bits & source.real, *how) for bits, *how in ways if bits & source.real]
             further = source.flow & ~source.real
             if any_way & further:
                 if source not in sought:
                     heapq.heappush(queue, (-source.index, source))
-                known = sought.get(source, (0, 0))
-                sought[source] = known[0] | any_way & further, known[1] | smooth_way & further
+                known = sought.get(source, (0, 0, 0))
+                sought[source] = tuple(
+                    old | way & further for old, way in zip(known, (any_way, smooth_way, whole), strict=True)
+                )
     return cuts
 
 
-def guessed_cuts(trace: Trace, entries: Sequence[Value], wanted: int) -> list[Cut]:
-    """Cuts behind numbers and arrays that, by the source, went into one of the entries after some arithmetic."""
+def _is_statistic(source: Value, result: Value) -> bool:
+    return result.name.rstrip("_") in _BROADCASTING and math.prod(source.shape) < math.prod(result.shape)
+
+
+def guessed_cuts(
+    trace: Trace, entries: Sequence[Value], wanted: int, spent: frozenset[Frame] = frozenset()
+) -> list[Cut]:
+    """Cuts behind numbers and arrays that, by the source, went into one of the entries after some arithmetic.
+
+    A number is not followed through the ``spent`` expressions.
+    """
     escapes = [value for value in trace.values if value.escaped and value.flow & wanted and value.name != "bool()"]
     last_entry = {entry.site.stack: entry.index for entry in sorted(entries, key=lambda entry: entry.index)}
     verdicts: dict[object, bool] = {}
@@ -89,7 +108,7 @@ def guessed_cuts(trace: Trace, entries: Sequence[Value], wanted: int) -> list[Cu
         stack = escape.site.stack
         if stack not in verdicts and len(verdicts) < _MAX_GUESSES:
             verdicts[stack] = any(
-                index > escape.index and may_flow(stack, entry) for entry, index in last_entry.items()
+                index > escape.index and may_flow(stack, entry, spent) for entry, index in last_entry.items()
             )
     cuts = cuts_behind([escape for escape in escapes if verdicts.get(escape.site.stack)], wanted)
     return [replace(cut, guessed=True) for cut in cuts]
@@ -110,7 +129,9 @@ def causes_of_cuts(trace: Trace, wanted: int) -> Iterator[Cause]:
 def blame(cuts: Sequence[Cut], losses: Sequence[Value]) -> Iterator[Cause]:
     """Give each parameter to its likeliest cut, and mention the others."""
     # A value that is copied into weights, as for a teacher, is seldom the one that was meant to carry the gradient.
-    ranked = sorted(cuts, key=lambda cut: (not cut.smooth, cut.guessed, cut.source.state, -cut.value.index))
+    ranked = sorted(
+        cuts, key=lambda cut: (not cut.smooth, cut.guessed, cut.source.state, not cut.whole, -cut.value.index)
+    )
     described: dict[object, Cause] = {}
     by_line: dict[object, Cause] = {}
     blamed: dict[object, int] = {}

@@ -23,7 +23,7 @@ _BACKWARDS = (Tensor.backward, torch.autograd.backward)
 _QUERIES = frozenset({
     "shape", "size", "dim", "ndim", "dtype", "device", "requires_grad", "is_leaf", "grad_fn", "numel", "len",
     "stride", "is_contiguous", "is_floating_point", "is_complex", "is_nested", "is_sparse", "is_cuda", "is_meta",
-    "layout", "hash", "_version", "data_ptr", "untyped_storage", "repr", "format", "register_hook", "retain_grad",
+    "layout", "hash", "_version", "data_ptr", "untyped_storage", "repr", "format", "retain_grad",
 })  # fmt: skip
 
 
@@ -61,6 +61,7 @@ class _Mode(TorchFunctionMode):
             return self._backward(func, args, kwargs, site)
         if func is torch.autograd.grad:
             self._safely(recorder.note_differentiated, args[1:2])
+            name = name if kwargs.get("create_graph") else operations.GRAPHLESS_GRAD
         inputs: list[Value] | None = self._safely(recorder.inputs_of, name, args, kwargs, site)
         result = func(*args, **kwargs)
         if inputs is not None:

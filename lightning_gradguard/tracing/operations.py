@@ -23,6 +23,8 @@ SHAPE_OF_FIRST = frozenset({
 SHAPE_OF_REST = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as", "resize_as_"})
 KEEP_VALUES = frozenset({"detach_", "requires_grad_", "requires_grad=", "data=", "squeeze_", "unsqueeze_", "t_"})
 """Change a tensor in place, but not its memory."""
+GRAPHLESS_GRAD = "autograd.grad"
+"""Without ``create_graph``. Its result depends on all that the differentiated value does."""
 
 _CONVERSIONS = frozenset({"__float__", "__int__", "__bool__", "__index__", "__complex__"})
 _ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "pow", "matmul", "and", "or", "xor", "mod", "floordiv")

@@ -66,6 +66,7 @@ class Value:
         computed_operand: One of them is not a literal.
         largest: In a deep trace, the largest magnitude; NaN or infinite if an element is.
         spread: In a deep trace, for a layer's output: the variation between rows, relative to their size.
+        hooked_at: Where a gradient hook was registered on it.
     """
 
     index: int
@@ -84,6 +85,7 @@ class Value:
     largest: float | None = None
     spread: float | None = None
     fit: Fit | None = None
+    hooked_at: Stack = ()
 
 
 @dataclass(slots=True, eq=False)

@@ -100,6 +100,8 @@ class Recorder:
                 self._no_grad = site.stack
             elif args[0]:
                 self._no_grad = ()
+        elif name == "register_hook" and inputs:
+            inputs[0].hooked_at = site.stack
         elif name in operations.ESCAPES:
             self._escape(name, inputs, result, site)
         elif name.endswith(("_", "=")) or kwargs.get("inplace") or kwargs.get("out") is not None:

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 
 from lightning_gradguard.tracing.cause import Cause
 from lightning_gradguard.tracing.cuts import Cut, blame, cuts_behind, guessed_cuts
-from lightning_gradguard.tracing.operations import RESHAPES
+from lightning_gradguard.tracing.operations import DETACHES, RESHAPES
 from lightning_gradguard.tracing.record import BATCH, Trace, Value, ancestors
 
 _ADDING = frozenset({"add", "add_", "sub", "sub_", "rsub", "stack", "cat"})
 _LINEAR = RESHAPES | {"sum", "mean", "nansum", "nanmean", "neg"}
 _SCALING = frozenset({"mul", "mul_", "div", "div_", "truediv", "truediv_"})
+_WEIGHTING = frozenset({"dot", "inner", "matmul"})
 
 
 class Terms:
@@ -45,12 +46,25 @@ def _parts(value: Value) -> list[Value]:
     if value.name in _ADDING or value.name in _LINEAR:
         return list(value.inputs)
     graded = [source for source in value.inputs if source.real]
-    if value.name in _SCALING and len(graded) == 1 and (value.name.startswith("mul") or graded[0] is value.inputs[0]):
+    if len(graded) != 1:
+        return []
+    factors = [source for source in value.inputs if not source.real]
+    if value.name in _WEIGHTING:
+        return graded if not value.shape and all(not factor.flow & BATCH for factor in factors) else []
+    if value.name in _SCALING and (value.name.startswith("mul") or graded[0] is value.inputs[0]):
         # A factor that differs by sample, like an advantage, makes another kind of term.
-        return (
-            graded if all(source.real or not source.flow & BATCH or not source.shape for source in value.inputs) else []
-        )
+        return graded if all(not f.flow & BATCH or not f.shape or _is_mask(f) for f in factors) else []
     return []
+
+
+def _is_mask(value: Value) -> bool:
+    return value.flow <= BATCH and not _behind(value, RESHAPES).smooth
+
+
+def _behind(value: Value, operations: frozenset[str]) -> Value:
+    while value.name in operations and value.inputs:
+        value = value.inputs[0]
+    return value
 
 
 def detached_terms(trace: Trace, trainable: int) -> Iterator[Cause]:
@@ -59,31 +73,64 @@ def detached_terms(trace: Trace, trainable: int) -> Iterator[Cause]:
         terms = Terms(backward.loss)
         if not terms.graded:
             continue
-        cuts = [cuts_behind([term], trainable, through_state=False) for term in terms.constant]
-        # A number that went through Python arithmetic is an operand of a sum, or was made a tensor again.
-        entries = [value for value in terms.sums if value.computed_operand]
-        entries += [
-            value for value in ancestors(terms.constant) if value.name in ("tensor", "as_tensor") and not value.flow
-        ]
-        cuts.append(guessed_cuts(trace, entries, trainable) if entries else [])
-        if any(cuts) and not _is_straight_through(cuts, terms):
-            deliberate = _stopped_on_purpose(terms)
-            for found in cuts:
-                if not any(cut.source in deliberate and not cut.source.state for cut in found):
-                    yield from blame(found, [backward.loss])
+        suspects = [term for term in terms.constant if not _is_reference(term, terms)]
+        cuts = [cuts_behind([term], trainable, through_state=False) for term in suspects]
+        cuts.append(_guessed(trace, terms, trainable))
+        if not any(cuts):
+            continue
+        added = _added_as_they_are(terms)
+        if any(_is_straight_through(cut, terms) for found in cuts for cut in found if cut.value in added):
+            continue
+        # A target, a baseline or the maximum in a log-sum-exp also feeds a term that has a gradient.
+        feeding = {value for value in ancestors(terms.graded) if not value.real}
+        stopped = {source for value in feeding for source in value.inputs if source.real}
+        for found in cuts:
+            telling = [cut for cut in found if cut.smooth] or found
+            meant = (cut for cut in telling if cut.value in feeding or (cut.value in added and cut.source in stopped))
+            if all(cut.source.state for cut in meant):
+                yield from blame(telling, [backward.loss])
 
 
-def _is_straight_through(cuts: list[list[Cut]], terms: Terms) -> bool:
-    """``x - x.detach()`` and ``x + (y - x).detach()`` take away what they add."""
-    subtracts = any(value.name.startswith(("sub", "rsub")) for value in terms.sums)
-    for cut in (cut for found in cuts for cut in found if cut.value in terms.members):
-        inner = Terms(cut.source)
-        if inner.members & terms.members and (subtracts or any(value.name == "sub" for value in inner.sums)):
-            return True
-    return False
+def _guessed(trace: Trace, terms: Terms, trainable: int) -> list[Cut]:
+    """A number that went through Python arithmetic is an operand of a sum, or was made a tensor again."""
+    entries = [value for value in terms.sums if value.computed_operand]
+    entries += [value for value in (*terms.sums, *ancestors(terms.constant)) if _enters_torch(value)]
+    if not entries:
+        return []
+    # A number that scales a value with a gradient is used up there, and is no term.
+    spent = (v.site.stack[0] for v in trace.values if v.real and v.site.stack and v.name not in _ADDING)
+    return guessed_cuts(trace, entries, trainable, frozenset(spent))
 
 
-def _stopped_on_purpose(terms: Terms) -> set[Value]:
-    """Values whose detached form also feeds a graded term: a target, a baseline, the maximum in a log-sum-exp."""
-    behind = ancestors(terms.graded)
-    return {source for value in behind if not value.real for source in value.inputs if source.real}
+def _enters_torch(value: Value) -> bool:
+    if value.name in ("tensor", "as_tensor"):
+        return not value.flow
+    # `from_numpy` and `Tensor(...)` are invisible, so their result is first seen where it is read.
+    return any(not source.name and not source.state for source in value.inputs)
+
+
+def _is_reference(term: Value, terms: Terms) -> bool:
+    """As in ``old - new``: the same quantity for each sample, once with a gradient and once without."""
+    name = _behind(term, DETACHES).name
+    return bool(term.shape) and any(
+        other.real and (other.name, other.shape) == (name, term.shape)
+        for value in terms.sums
+        if value.name == "sub" and term in value.inputs
+        for other in value.inputs
+    )
+
+
+def _added_as_they_are(terms: Terms) -> set[Value]:
+    """The terms without a gradient, and the values of which they are sums and multiples."""
+    added, pending = set(terms.constant), list(terms.constant)
+    for value in pending:
+        if value.name in _ADDING | _LINEAR or (value.name in _SCALING and len(value.inputs) == 1):
+            fresh = {source for source in value.inputs if not source.real} - added
+            added |= fresh
+            pending += fresh
+    return added
+
+
+def _is_straight_through(cut: Cut, terms: Terms) -> bool:
+    """``x - x.detach()`` and ``x + (y - x).detach()`` hold one value both with and without its gradient."""
+    return cut.smooth and any(value.real for value in Terms(cut.source).members & terms.members)

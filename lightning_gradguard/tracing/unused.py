@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from functools import cache
 
 from torch import nn
 
@@ -18,10 +19,17 @@ _IF_MEANT = "or freeze it with `requires_grad_(False)`"
 
 
 def dropped_results(trace: Trace, wanted: int) -> Iterator[Cause]:
-    """The last operation on each parameter's way, preferring one whose result nothing reads."""
+    """The last operation on each parameter's way, preferring one that nothing reads and that is not made for a log."""
     running = trace.mask(name for name in trace.bits if names.parent(name) in trace.calls)
     ends = [value for value in trace.values if value.real & wanted and value.site.stack and not _is_logging(value)]
-    for value in sorted(ends, key=lambda value: (value in trace.consumers, -value.index)):
+    statement = cache(search.statement_at)
+    reporting = {statement(v.site.stack[0]) for v in trace.values if v.site.stack and _reports(v, wanted)} - {None}
+
+    def rank(value: Value) -> tuple[bool, bool, bool, int]:
+        reported = bool(reporting) and statement(value.site.stack[0]) in reporting
+        return not value.flow & BATCH, reported, value in trace.consumers, -value.index
+
+    for value in sorted(ends, key=rank):
         # Statistics of the weights alone are no use of them.
         bits = value.real & wanted & (-1 if value.flow & BATCH or value not in trace.consumers else running)
         if bits:
@@ -111,6 +119,10 @@ def _routes_by_data(trace: Trace, container: str, modules: Mapping[str, nn.Modul
 
 def _is_logging(value: Value) -> bool:
     return value.site.callee in _LOGGING
+
+
+def _reports(value: Value, wanted: int) -> bool:
+    return bool(value.flow & wanted) and (_is_logging(value) or value.escaped)
 
 
 def _has_in_place_twin(value: Value) -> bool:

@@ -18,6 +18,7 @@ _ATTENTION_NOISE = 1e6
 _ATTENTION = re.compile("softmax|attention")
 _FLATTENING = re.compile("norm|^(sigmoid|tanh)_?$")
 _PRODUCTS = re.compile(r"^(mul_?|linear|bilinear|matmul|b?mm|addmm|einsum|conv.*|dropout.*)$")
+_DEADENING = re.compile("relu|threshold|clamp|clip")
 _JOINS = re.compile("^(Cat|Stack|CopySlices|IndexPut)")
 _VIEWS = re.compile("^(View|Reshape|UnsafeView|Clone|ToCopy|Permute|Transpose|Squeeze|Unsqueeze|Cat|Stack|CopySlices)")
 _SATURATED = "bring its input back into range: check the initial values, the scale of the data and the learning rate"
@@ -34,18 +35,18 @@ _REASONS = (
     ),
     (r"^(sigmoid|tanh|exp|softplus)_?$", "`{name}` is saturated", _SATURATED),
     (
-        r"^(round|floor|ceil|trunc|sign|sgn|heaviside|floordiv)",
+        r"^(round|floor|ceil|trunc|sign|sgn|heaviside|floordiv|div)",
         "`{name}` is flat between its steps",
         "use a smooth stand-in, or a straight-through estimator: `x + (f(x) - x).detach()`",
     ),
     (
-        r"^(normal|bernoulli|poisson|uniform)",
+        r"^(normal|bernoulli|poisson|uniform)_?$",
         "`{name}` draws a sample, which has no slope",
         "reparameterise: `mean + std * torch.randn_like(std)`, or `rsample()`",
     ),
     (
         "softmax",
-        "a softmax over one element, or a saturated one, is constant",
+        "a softmax over one element is constant, as is a saturated one, or its sum",
         "check its `dim` and the shape and scale of its input",
     ),
     (
@@ -58,6 +59,7 @@ _REASONS = (
         "normalising over one element, or removing a constant, leaves nothing of the input",
         "check which dimensions are normalised",
     ),
+    (r"^(setitem|fill|copy|zero|index_put|index_fill)_$", "this overwrites the value", "write to a copy, or add to it"),
     (r"^(where|masked_fill)", "the mask never selects this value", "check the mask, and which way round it is meant"),
     (_PRODUCTS.pattern, "multiplied by zero", "check the other factor"),
 )
@@ -164,13 +166,18 @@ def _describe(trace: Trace, search: _Search, loss: _Loss, exact: bool) -> Cause:
     assert value is not None
     kind: Kind = "satisfied" if value in search.terms.graded else "zero" if exact else "noise"
     location, notes, factor = None, [], 0
-    if loss.how == "cancellation":
+    stack = value.site.stack
+    if loss.how == "cancellation" and "norm" in value.name:
+        label, hint = _reason(value.name)
+    elif loss.how == "cancellation":
         label, hint = (
             "the gradients of two ways cancel exactly here",
             "check that the two operands are not the same value",
         )
     elif loss.how == "hook":
         label, hint, certain = "a hook on this tensor zeroes its gradient", "check the hooks on it", False
+        if value.hooked_at:
+            label, stack, certain = "this hook zeroes the gradient", value.hooked_at, True
     elif not certain:
         label, hint = "this part of the joined tensor is not used", "check the slices and masks that follow"
     elif node.backward is not None:
@@ -183,7 +190,11 @@ def _describe(trace: Trace, search: _Search, loss: _Loss, exact: bool) -> Cause:
             notes.append(f"the other factor is `{trace.names(zero.real)[0]}`, which is all zeros")
         elif zero is not None and zero.flow > BATCH and zero.site.stack and zero.smooth:
             value = zero
-        label, hint = _reason(value.name)
+        value = _dead_origin(value)
+        stack = value.site.stack
+        # Only a division that rounds is flat.
+        rounds = not value.name.startswith("div") or node.name.endswith(("2", "3"))
+        label, hint = _reason(value.name if rounds else "mul")
     if value.site.module and value.site.callee.endswith("call_impl"):
         notes.append(f"the operation is `{value.name}`, in `{value.site.module}`")
     label = "probably the cause: " * (not certain) + label
@@ -195,7 +206,7 @@ def _describe(trace: Trace, search: _Search, loss: _Loss, exact: bool) -> Cause:
         notes=notes,
         certain=certain,
         factor=factor,
-        **place(value.site.stack, location),
+        **place(stack, location),
     )
 
 
@@ -208,6 +219,16 @@ def _zero_factor(value: Value) -> Value | None:
         if not zeros:
             break
         origin = value = max(zeros, key=lambda source: (not source.state, source.flow > BATCH))
+    return origin
+
+
+def _dead_origin(value: Value) -> Value:
+    """A square or a second ReLU is flat at zero only because an earlier operation left it nothing else."""
+    origin = value
+    while zeros := [source for source in value.inputs if source.largest == 0 and source.real and not source.state]:
+        value = zeros[0]
+        if _DEADENING.match(value.name) and value.site.stack:
+            origin = value
     return origin
 
 

@@ -1,0 +1,20 @@
+"""Finds calls by name in the methods of a class."""
+
+from __future__ import annotations
+
+import ast
+
+from lightning_gradguard.findings import Location
+from lightning_gradguard.source.locate import definition_of, locate_node
+from lightning_gradguard.source.search import methods_of
+
+
+def calls_in(kind: type, name: str) -> list[Location]:
+    """Where the methods of a class call something of this name."""
+    return [
+        locate_node(code, node)
+        for code in methods_of(kind)
+        if (definition := definition_of(code)) is not None
+        for node in ast.walk(definition)
+        if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] == name
+    ]
