@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -38,6 +39,8 @@ class Capture:
         self._handle.remove()
 
     def _keep(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if torch.compiler.is_compiling():
+            return
         # A deep copy of the module, made during the batch, carries this hook too.
         if module is not self._module or self._settled or (self.call and not torch.is_grad_enabled()):
             return
@@ -55,3 +58,16 @@ class Capture:
 
 def _elements(call: Call) -> int:
     return sum(tensor.numel() for tensor in tensors_in((call.args, call.kwargs)))
+
+
+def hookable(modules: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
+    """Those that take a hook without any effect: one would take a transformer layer off its fused inference path."""
+    fused = (each for each in modules.values() if isinstance(each, nn.TransformerEncoderLayer) and not each.training)
+    barred = {id(inner) for layer in fused for inner in layer.modules()}
+    return {
+        name: module
+        for name, module in modules.items()
+        if id(module) not in barred
+        and not isinstance(module, torch.jit.ScriptModule)
+        and type(module).forward is not nn.Module.forward
+    }

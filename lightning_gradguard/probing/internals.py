@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -74,6 +76,30 @@ def backward_of(function: type[Function]) -> object:
             if registered := getattr(cell.cell_contents, "_backward_fn", None):
                 return registered
     return function.backward
+
+
+def forward_of(function: type[Function]) -> object | None:
+    """The forward that the user wrote; None for an operator that is implemented in native code."""
+    if not is_operator(function):
+        return function.forward
+    operator = inspect.getclosurevars(function.forward).nonlocals.get("op")
+    definitions = getattr(sys.modules.get("torch._library.custom_ops"), "OPDEFS", {})
+    return getattr(definitions.get(getattr(operator, "_name", None)), "_init_fn", None)
+
+
+def is_operator(function: type[Function]) -> bool:
+    """Whether ``torch.library`` generated the Function."""
+    return written_name(function.__name__) != function.__name__
+
+
+def running_modules() -> Iterator[tuple[nn.Module, tuple[Any, ...], dict[str, Any]]]:
+    """The module calls under way in this thread, innermost first, with their arguments."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code is nn.Module._call_impl.__code__:
+            variables = frame.f_locals
+            yield variables["self"], variables["args"], variables["kwargs"]
+        frame = frame.f_back
 
 
 def written_name(name: str) -> str:

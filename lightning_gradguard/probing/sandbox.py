@@ -40,9 +40,9 @@ def plain_autograd() -> Iterator[None]:
 
 
 @contextmanager
-def sandbox(budget: Budget) -> Iterator[None]:
+def sandbox(budget: Budget, *, widen: bool = True) -> Iterator[None]:
     """Run one evaluation. Tensors made before it, such as globals, get their values back afterwards."""
-    supervisor = _Supervisor(budget)
+    supervisor = _Supervisor(budget, widen)
     try:
         with fixed_randomness(), supervisor:
             yield
@@ -71,11 +71,12 @@ def _refuse_communication(operator: Any) -> None:
 class _Supervisor(internals.TorchDispatchMode):
     """Sees every operator of the forward and the backward before it runs."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, widen: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.overwritten: list[tuple[Tensor, Tensor]] = []
         self.refusal: Inconclusive | None = None
         self._budget = budget
+        self._widen = widen
         self._own_storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         self._bytes_in_use = 0
 
@@ -97,8 +98,11 @@ class _Supervisor(internals.TorchDispatchMode):
             if tensor.layout is torch.strided and id(tensor.untyped_storage()) not in self._own_storages:
                 self.overwritten.append((tensor.detach(), tensor.detach().clone()))
         keep = [id(tensor) for tensor in written]
-        result = func(*widened(args, keep), **{name: widened(value, keep) for name, value in kwargs.items()})
-        result = widened(result, keep)
+        if self._widen:
+            result = func(*widened(args, keep), **{name: widened(value, keep) for name, value in kwargs.items()})
+            result = widened(result, keep)
+        else:
+            result = func(*args, **kwargs)
         for tensor in operands_in(result):
             if id(tensor) not in keep and tensor.layout is torch.strided:
                 self._own(tensor.untyped_storage())

@@ -1,0 +1,51 @@
+"""When the checks that work on a copy of the model take their turn."""
+
+from __future__ import annotations
+
+import time
+
+from lightning_gradguard.observe.observations import Run
+
+# Weights that start at zero hide a fault at first, and have moved by now.
+_SECOND_LOOK = 100
+_MAX_SHARE = 0.001
+
+
+class Rounds:
+    """Due in one of the first batches, once more a little later, and then at the interval.
+
+    Args:
+        first: The batch of the first round, counted from 0.
+        every_n_steps: The interval.
+        thrifty: Leave out a round at the interval until the last one is a thousandth of the time since.
+    """
+
+    def __init__(self, first: int, every_n_steps: int, thrifty: bool) -> None:
+        self.batches = 0
+        self._opening = (first, _SECOND_LOOK)
+        self._every_n_steps, self._thrifty = every_n_steps, thrifty
+        self._next_step = 0
+        self._began = self._seconds = 0.0
+
+    def due(self, step: int) -> bool:
+        """Call once for each batch."""
+        batch, self.batches = self.batches, self.batches + 1
+        if batch not in self._opening and (step < self._next_step or batch < self._opening[0]):
+            return False
+        self._next_step = (step // self._every_n_steps + 1) * self._every_n_steps
+        now = time.perf_counter()
+        if batch not in self._opening and self._thrifty and self._seconds > _MAX_SHARE * (now - self._began):
+            return False
+        self._began, self._seconds = now, 0.0
+        return True
+
+    def charge(self, seconds: float) -> None:
+        """Add to the cost of the present round."""
+        self._seconds += seconds
+
+
+def obstacle(run: Run) -> str:
+    """Why modules cannot be watched and copied without changing how the run goes; empty if they can."""
+    if run.compiled:
+        return "the model is compiled, and watching its modules would run it uncompiled"
+    return "the weights are sharded across ranks, and a copy would have to gather them" if run.sharded else ""

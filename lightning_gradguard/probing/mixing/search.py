@@ -1,0 +1,103 @@
+"""Decides whether a module call mixes samples."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from torch import nn
+
+from lightning_gradguard.probing.calls import Call
+from lightning_gradguard.probing.capture import hookable
+from lightning_gradguard.probing.limits import Budget, OverBudget
+from lightning_gradguard.probing.mixing.blame import Leak, first_leak
+from lightning_gradguard.probing.mixing.outermost import outermost_calls
+from lightning_gradguard.probing.mixing.trials import Axis, Spread, Trial, axes_of, evaluate, resized, whole
+from lightning_gradguard.probing.shrinking import is_expensive
+
+# Two numbers of samples, since an axis of classes or colours may happen to be as long as one of them.
+_SCREENED, _CONFIRMED = 3, 5
+
+
+def search(name: str, call: Call, counts: Sequence[int], budget: Budget) -> Iterator[tuple[str, Leak | None]]:
+    """Give each module that could be judged, with its leak if it has one.
+
+    A module whose output has no axis of samples, such as one that returns its loss, is judged by its parts.
+
+    Args:
+        name: The dotted name of the module.
+        call: A call of it.
+        counts: The numbers of samples that the batch may be read as having. One clean reading clears the module.
+        budget: The limits.
+
+    Raises:
+        OverBudget: If a limit is reached.
+    """
+    suspects: list[Trial] = []
+    undecided: list[Trial] = []
+    for axis in axes_of(call, counts):
+        trial, spreads = _screen(call, axis, budget)
+        if trial is None:
+            continue
+        if Spread.OTHER_SAMPLES in spreads:
+            suspects.append(trial if trial.before is call else resized(call, axis, _CONFIRMED))
+        elif Spread.OWN_SAMPLE in spreads:
+            yield name, None
+            return
+        else:
+            undecided.append(trial)
+    for trial in suspects:
+        with _tolerating():
+            if leak := first_leak(trial, budget):
+                yield name, replace(leak, module=_joined(name, leak.module))
+                return
+    if is_expensive(call):
+        if len(undecided) != 1:
+            return
+        call, counts = undecided[0].before, [undecided[0].samples]
+    for part, inner in _parts(call, budget).items():
+        yield from search(_joined(name, part), inner, counts, budget)
+
+
+def _screen(call: Call, axis: Axis, budget: Budget) -> tuple[Trial | None, set[Spread]]:
+    with _tolerating():
+        return _run(resized(call, axis, min(_SCREENED, axis.size)), budget)
+    if axis.position == 0 and not is_expensive(call):
+        with _tolerating():
+            return _run(whole(call, axis), budget)
+    return None, set()
+
+
+def _run(trial: Trial, budget: Budget) -> tuple[Trial, set[Spread]]:
+    pairs = zip(evaluate(trial.before, budget), evaluate(trial.after, budget), strict=True)
+    return trial, {trial.spread(before, after) for before, after in pairs}
+
+
+def _parts(call: Call, budget: Budget) -> dict[str, Call]:
+    parts: dict[str, Call] = {}
+
+    @contextmanager
+    def around(target: nn.Module) -> Iterator[None]:
+        with outermost_calls(hookable({name: module for name, module in target.named_modules() if name})) as calls:
+            yield
+        parts.update(calls)
+
+    with _tolerating():
+        evaluate(call, budget, around)
+    return parts
+
+
+@contextmanager
+def _tolerating() -> Iterator[None]:
+    """A guess at the axis may be wrong, and a copy may not run. Only a limit ends the search."""
+    try:
+        yield
+    except OverBudget:
+        raise
+    except Exception:
+        return
+
+
+def _joined(outer: str, inner: str) -> str:
+    return ".".join(filter(None, [outer, inner]))

@@ -1,0 +1,147 @@
+"""Two calls that differ in one sample, and how far the difference gets."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_gradguard.probing import internals
+from lightning_gradguard.probing.calls import Call
+from lightning_gradguard.probing.copying import Copier, Path, tensors_in
+from lightning_gradguard.probing.experiment import Observer
+from lightning_gradguard.probing.limits import Budget, Inconclusive
+from lightning_gradguard.probing.sandbox import sandbox
+
+_LEAK = 1e-4  # of the largest change
+_ROUNDING_MARGIN = 16
+_MAX_COPIED = 1_000_000
+
+
+class Spread(enum.Enum):
+    """Where a tensor differs between the two calls."""
+
+    NOWHERE = enum.auto()
+    OWN_SAMPLE = enum.auto()
+    OTHER_SAMPLES = enum.auto()
+    UNKNOWN = enum.auto()  # it differs, and has no axis of samples
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A guess at where the samples lie in a call's inputs."""
+
+    position: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A call of ``samples`` samples, and the same call with the sample at ``row`` replaced."""
+
+    before: Call
+    after: Call
+    samples: int
+    row: int
+
+    def spread(self, before: Tensor, after: Tensor) -> Spread:
+        if before.shape != after.shape:
+            return Spread.UNKNOWN
+        moved = changes(before, after)
+        if not moved.any():
+            return Spread.NOWHERE
+        axes = [axis for axis, size in enumerate(moved.shape) if size == self.samples]
+        for axis in axes:
+            if not any(part.any() for row, part in enumerate(moved.unbind(axis)) if row != self.row):
+                return Spread.OWN_SAMPLE
+        return Spread.OTHER_SAMPLES if axes else Spread.UNKNOWN
+
+
+def changes(before: Tensor, after: Tensor) -> Tensor:
+    """Which elements differ by more than rounding."""
+    if not before.numel() or not (before.is_floating_point() or before.is_complex()):
+        return before != after
+    distance = (before - after).abs().nan_to_num_(0.0, 0.0)
+    floor = _LEAK * distance.max()
+    rounding = before.abs().nan_to_num_(0.0, 0.0).mul_(_ROUNDING_MARGIN * torch.finfo(torch.float32).eps)
+    return distance > rounding.clamp_(min=floor)
+
+
+def axes_of(call: Call, counts: Sequence[int]) -> list[Axis]:
+    """Where the samples may lie, if a batch has one of ``counts`` of them."""
+    for tensor in tensors_in((call.args, call.kwargs)):
+        axes = [Axis(position, size) for position, size in enumerate(tensor.shape[:2]) if size in counts]
+        if axes:
+            rows = len(tensor)
+            stacked = rows not in counts and rows > 0 and any(rows % count == 0 for count in counts)
+            return [Axis(0, rows)] * stacked + axes  # several views of each sample, one after the other
+    return []
+
+
+def resized(call: Call, axis: Axis, samples: int) -> Trial:
+    """A trial on another number of samples, which also tells their axis from others of the same length."""
+    # Order is kept, and a sample gives way to the one before it, so that sorted lengths stay sorted.
+    picks = [index * axis.size // samples for index in range(samples)]
+    row = next(index for index, pick in enumerate(picks) if pick)
+    swapped = [picks[0] if index == row else pick for index, pick in enumerate(picks)]
+    return Trial(_select(call, axis, picks), _select(call, axis, swapped), samples, row)
+
+
+def whole(call: Call, axis: Axis) -> Trial:
+    """A trial for a module that insists on its batch size."""
+    first = next(each for each in tensors_in((call.args, call.kwargs)) if each.shape[:1] == (axis.size,))
+    swapped = first.clone()
+    swapped[1] = first[0]
+    return Trial(call, call.with_tensors(lambda tensor, _: swapped if tensor is first else tensor), axis.size, 1)
+
+
+def evaluate(call: Call, budget: Budget, observer: Observer = nullcontext) -> list[Tensor]:
+    """The dense outputs of a copy in eval mode. The copy reads the original's weights, so it takes little memory."""
+    assert isinstance(call.target, nn.Module)
+    # What autocast made narrow has to meet the weights without it.
+    single = any(weight.dtype is torch.float32 for weight in call.target.parameters())
+
+    def convert(tensor: Tensor, path: Path) -> Tensor:
+        if nn.parameter.is_lazy(tensor) or internals.is_wrapper_tensor(tensor):
+            raise Inconclusive(f"`{'.'.join(path)}` is a `{type(tensor).__name__}`, which cannot be copied")
+        if isinstance(tensor, nn.Parameter):
+            return nn.Parameter(tensor.data, requires_grad=False)
+        return tensor.data if tensor.numel() > _MAX_COPIED else tensor.data.clone()
+
+    with sandbox(budget, widen=False), torch.no_grad():
+        if single:
+            call = call.with_tensors(lambda x, _: x.float() if x.dtype in (torch.float16, torch.bfloat16) else x)
+        target, args, kwargs = Copier(convert, budget).copy((call.target, call.args, call.kwargs))
+        for module in target.modules():
+            module.training = False
+        with observer(target):
+            result = target(*args, **kwargs)
+        return [tensor for tensor in tensors_in(result) if is_dense(tensor)]
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
+def _select(call: Call, axis: Axis, picks: list[int]) -> Call:
+    def select_tensor(tensor: Tensor, path: Path) -> Tensor:
+        positions = [position for position, size in enumerate(tensor.shape[:2]) if size == axis.size]
+        if not positions:
+            return tensor
+        position = axis.position if axis.position in positions else positions[0]
+        return tensor.index_select(position, torch.tensor(picks, device=tensor.device))
+
+    copier = Copier(select_tensor)
+
+    def select(value: Any) -> Any:
+        if isinstance(value, list) and len(value) == axis.size and not tensors_in(value):  # such as lengths
+            return [value[pick] for pick in picks]
+        return copier.copy(value)
+
+    kwargs = {name: select(value) for name, value in call.kwargs.items()}
+    return replace(call, args=tuple(map(select, call.args)), kwargs=kwargs)
