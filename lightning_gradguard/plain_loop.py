@@ -72,10 +72,10 @@ def _run(model: nn.Module, closure: Callable[[], Tensor]) -> tuple[Trace, Parame
     recorder = Recorder(model, dict(zip(parameters.names, parameters.tensors, strict=True)), None, step=0, deep=True)
     with ExitStack() as undo:
         undo.enter_context(preserved_randomness())
+        undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
         undo.enter_context(torch.compiler.set_stance("force_eager"))
-        for buffer in (buffer for buffer in model.buffers() if not is_lazy(buffer)):
-            undo.callback(buffer.data.copy_, buffer.detach().clone())
+        _preserve_buffers(model, undo)
         _set_gradients_aside(parameters.tensors, undo)
         with ExitStack() as tracing:
             if obstacle := why_tracing_fails():
@@ -91,6 +91,14 @@ def _run(model: nn.Module, closure: Callable[[], Tensor]) -> tuple[Trace, Parame
         return recorder.trace, Parameters(model), gradient_norms(parameters.tensors)[0]
 
 
+def _preserve_buffers(model: nn.Module, undo: ExitStack) -> None:
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if not is_lazy(buffer):
+                undo.callback(setattr, module, name, buffer)
+                undo.callback(buffer.data.copy_, buffer.detach().clone())
+
+
 def _set_gradients_aside(tensors: Sequence[Tensor], undo: ExitStack) -> None:
     for tensor in tensors:
         undo.callback(setattr, tensor, "grad", tensor.grad)
@@ -102,6 +110,8 @@ def _symptoms(trace: Trace, model: nn.Module, parameters: Parameters, norms: Flo
     missing = (norms == NO_GRADIENT) | (norms == 0)
     tiny = (norms > 0) & (sizes < TINY * sizes.max(initial=0))
     missing &= ~cancelled_biases(parameters, norms == 0, norms > 0)
+    if len(norms) and (norms == FROZEN).all():
+        yield say.all_frozen()
     if trace.error is not None:
         yield Symptom(code="check-skipped", severity="info", message=f"the step could not be traced: {trace.error}")
     else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from lightning_gradguard.findings import Severity
+from lightning_gradguard.findings import Location, Severity
 from lightning_gradguard.signals import Symptom
 from lightning_gradguard.source.frames import origin_of
 from lightning_gradguard.tracing.cause import Cause
@@ -64,6 +64,17 @@ def unexplained(
         subjects=subjects,
         notes=notes,
         hint="look for a dead ReLU, a saturated clamp, rounding, or a product with zero",
+    )
+
+
+def all_frozen(location: Location | None = None, notes: Sequence[str] = ()) -> Symptom:
+    return Symptom(
+        code=NO_GRADIENT,
+        severity="error",
+        message="the loss has no gradient, because every parameter is frozen",
+        location=location,
+        notes=notes,
+        hint="call `requires_grad_(True)` on the parameters that should learn",
     )
 
 

@@ -60,10 +60,12 @@ class MissingGradients(Check):
         self._backwards = BackwardWatch(self.patience)
         self._terms = TermWatch()
         self._trace: Trace | None = None
+        self._crash_step = -1
 
     @override
     def after_backward(self, backward: Backward) -> Iterator[Signal]:
         if backward.crash:
+            self._crash_step = backward.batch.step
             self._ledger.align(backward.parameters)
             self._ledger["reported"][backward.norms == NO_GRADIENT] = 1
             yield from before_crash(backward)
@@ -109,7 +111,8 @@ class MissingGradients(Check):
         settled = (ledger["missing"] > window.spans.sum()) | ~ledger.flag("alive")
         by_hand = window.moved & (norms == NO_GRADIENT).all(axis=0) & settled
         ledger["by_hand"] = (ledger.flag("by_hand") | by_hand) & ledger.flag("missing")
-        flows = np.where(ledger.flag("noise"), (~faint).any(axis=0), (~missing).any(axis=0))
+        # The gradients from before a crash are no recovery from it.
+        flows = ~np.where(ledger.flag("noise"), faint, missing)[window.steps > self._crash_step].all(axis=0)
         recovered = ledger.flag("reported") & (flows | by_hand)
         for column in ("reported", "noise"):
             ledger[column][recovered] = 0
@@ -169,7 +172,7 @@ class MissingGradients(Check):
             return np.zeros_like(missing)
         connected = np.isin(window.parameters.names, trace.names(reached(trace)))
         recent = trace.step >= np.where(noisy, ledger["faint_since"], ledger["missing_since"])
-        covered: Mask = (missing | noisy) & recent & (trace.deep | (~connected & (not trace.opaque) & missing))
+        covered: Mask = (missing | noisy) & recent & (not trace.opaque) & (trace.deep | (~connected & missing))
         return covered
 
     def _report_cause(self, window: Window, cause: Cause, caused: Mask) -> Iterator[Symptom]:

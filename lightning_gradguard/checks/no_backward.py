@@ -47,14 +47,8 @@ def before_crash(backward: Backward) -> Iterator[Symptom]:
     remaining = backward.parameters.select(backward.norms == NO_GRADIENT)
     trace = backward.trace(False)
     if not remaining:
-        yield Symptom(
-            code=say.NO_GRADIENT,
-            severity="error",
-            message="the loss has no gradient, because every parameter is frozen",
-            location=locate_stack(trace.passes[-1].loss.site.stack) if trace and trace.passes else None,
-            notes=[backward.crash],
-            hint="call `requires_grad_(True)` on the parameters that should learn",
-        )
+        location = locate_stack(trace.passes[-1].loss.site.stack) if trace and trace.passes else None
+        yield say.all_frozen(location, [backward.crash])
         return
     causes = find_causes(trace, backward.batch.run.modules(), trace.mask(remaining)) if trace and trace.passes else []
     for cause in causes:

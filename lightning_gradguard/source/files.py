@@ -1,4 +1,4 @@
-"""Source files, read once and trusted only for code that they still compile to."""
+"""Source files, each version read once and trusted only for code that they still compile to."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from functools import cached_property
 from types import CodeType
 
 _MAX_FILES = 256
-_snapshots: dict[str, SourceFile] = {}
+_MAX_VERSIONS = 4
+_snapshots: dict[str, list[SourceFile]] = {}
 
 
 class SourceFile:
@@ -21,6 +22,7 @@ class SourceFile:
     def __init__(self, name: str) -> None:
         self.name = name
         self.on_disk = os.path.isfile(name)
+        self.stamp = _stamp(name)
         self.lines = _read(name) if self.on_disk else linecache.getlines(name)
 
     @cached_property
@@ -54,25 +56,33 @@ class SourceFile:
         return any(_fingerprint(candidate) == _fingerprint(code) for candidate in candidates)
 
 
-def remember(name: str) -> None:
-    """Keep the file's present text, so that an edit during the run does not cost the excerpt."""
-    if name not in _snapshots and len(_snapshots) < _MAX_FILES:
-        _snapshots[name] = SourceFile(name)
+def remember(name: str) -> list[SourceFile]:
+    """Keep the file's present text, so that an edit during the run does not cost the excerpt.
+
+    Returns:
+        The known versions of the file, newest first.
+    """
+    versions = _snapshots.pop(name, [])
+    if not versions or not versions[0].on_disk or versions[0].stamp != _stamp(name):
+        versions = [SourceFile(name), *(version for version in versions if version.on_disk)]
+        del versions[_MAX_VERSIONS - 1 : -1]
+    if len(_snapshots) >= _MAX_FILES:
+        del _snapshots[next(iter(_snapshots))]
+    _snapshots[name] = versions
+    return versions
 
 
 def source_of(code: CodeType) -> SourceFile | None:
-    """The text that ``code`` was compiled from, or None if it is gone."""
-    name = code.co_filename
-    known = _snapshots.get(name)
-    if known is not None and known.on_disk and known.is_source_of(code):
-        return known
-    current = SourceFile(name)
-    if not current.is_source_of(code):
+    """The text that ``code`` was compiled from, or None if it is gone. The newest such text has the latest comments."""
+    return next((version for version in remember(code.co_filename) if version.is_source_of(code)), None)
+
+
+def _stamp(name: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(name)
+    except (OSError, ValueError):
         return None
-    if len(_snapshots) >= _MAX_FILES:
-        del _snapshots[next(iter(_snapshots))]
-    _snapshots[name] = current
-    return current
+    return status.st_mtime_ns, status.st_size
 
 
 def _read(name: str) -> list[str]:

@@ -48,10 +48,16 @@ def origin_of(file: str) -> Origin:
         location = getattr(sys.modules.get(name), "__file__", None)
         if location and file.startswith(os.path.join(os.path.dirname(location), "")):
             return "framework"
+    if is_generated(file):
+        return "framework"
     if "site-packages" in file or "dist-packages" in file:
         return "library"
-    generated = file.startswith(("<frozen", "<eval_with_key")) or "torchinductor" in file
-    return "framework" if generated or file.startswith(_STANDARD_LIBRARY) else "user"
+    return "framework" if file.startswith(("<frozen", _STANDARD_LIBRARY)) else "user"
+
+
+def is_generated(file: str) -> bool:
+    """Whether torch's compiler wrote the file."""
+    return file.startswith("<eval_with_key") or "torchinductor" in file
 
 
 def current_stack() -> Stack:

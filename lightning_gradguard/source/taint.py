@@ -14,7 +14,7 @@ _RETURNED = "<returned>"
 _COLLECTING = frozenset({"append", "extend", "insert", "add", "update", "appendleft"})
 
 
-def may_flow(source: Stack, destination: Stack, spent: frozenset[Frame] = frozenset()) -> bool:
+def may_flow(source: Stack, destination: Stack, spent: frozenset[Frame]) -> bool:
     """Whether the result of the innermost expression of ``source`` may be read by that of ``destination``.
 
     Args:
@@ -28,7 +28,7 @@ def may_flow(source: Stack, destination: Stack, spent: frozenset[Frame] = frozen
     inner, reader = source[: len(source) - shared], destination[: len(destination) - shared]
     codes = {frame.code for frame in (*inner, *reader)}
     nodes = (_expression(frame) for frame in spent.difference(inner, reader) if frame.code in codes)
-    closed = frozenset(node for node in nodes if isinstance(node, ast.expr))
+    closed = frozenset(node for node in nodes if node is not None)
     for frame in inner:
         tainted = _tainted_by(frame, closed)
         attributes = {name for name in tainted if "." in name}
@@ -54,6 +54,7 @@ def _tainted_by(frame: Frame, closed: frozenset[ast.AST]) -> frozenset[str]:
     """The names in the frame's function that may hold what the frame computed."""
     definition, origin = definition_of(frame.code), _expression(frame)
     transfers = [transfer for node in (ast.walk(definition) if definition else ()) if (transfer := _transfer(node))]
+    transfers = [transfer for transfer in transfers if transfer[0] not in closed]
     tainted: set[str] = set()
     while True:
         count = len(tainted)

@@ -94,9 +94,7 @@ def _is_statistic(source: Value, result: Value) -> bool:
     return result.name.rstrip("_") in _BROADCASTING and math.prod(source.shape) < math.prod(result.shape)
 
 
-def guessed_cuts(
-    trace: Trace, entries: Sequence[Value], wanted: int, spent: frozenset[Frame] = frozenset()
-) -> list[Cut]:
+def guessed_cuts(trace: Trace, entries: Sequence[Value], wanted: int, spent: frozenset[Frame]) -> list[Cut]:
     """Cuts behind numbers and arrays that, by the source, went into one of the entries after some arithmetic.
 
     A number is not followed through the ``spent`` expressions.
@@ -122,7 +120,10 @@ def causes_of_cuts(trace: Trace, wanted: int) -> Iterator[Cause]:
     for cut in cuts:
         unexplained &= ~(cut.parameters * cut.smooth)
     if unexplained:
-        cuts += guessed_cuts(trace, [value for value in ancestors(losses) if value.site.stack], unexplained)
+        # A number that goes into a value which still has the gradient has cut nothing.
+        spent = frozenset(v.site.stack[0] for v in trace.values if v.real & unexplained and v.site.stack)
+        entries = [value for value in ancestors(losses) if value.site.stack and not value.real & unexplained]
+        cuts += guessed_cuts(trace, entries, unexplained, spent)
     yield from blame(cuts, losses)
 
 

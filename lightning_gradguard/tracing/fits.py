@@ -15,6 +15,7 @@ from lightning_gradguard.tracing.record import Fit
 CLASSIFICATION = frozenset({"cross_entropy", "nll_loss"})
 BINARY = frozenset({"binary_cross_entropy", "binary_cross_entropy_with_logits"})
 REGRESSION = frozenset({"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "sub"})
+_SAMPLED_COLUMNS = 256
 _FEWEST_SAMPLES = 4
 _SAMPLES_PER_CLASS = 8
 
@@ -35,7 +36,9 @@ def spread_of(output: Tensor) -> float | None:
     """How much the samples of a batch differ, relative to their size."""
     if output.ndim < 2 or len(output) < _FEWEST_SAMPLES or output.is_complex():
         return None
-    rows = output.detach().float()
+    rows = output.detach().flatten(1)
+    # An odd stride does not fall in step with the channels.
+    rows = rows[:, :: rows.shape[1] // _SAMPLED_COLUMNS | 1].float()
     size = float(rows.square().mean().sqrt())
     return float(rows.var(dim=0).mean().sqrt()) / size if size > 0 else 0.0
 

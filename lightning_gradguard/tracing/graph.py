@@ -13,6 +13,7 @@ from torch import Tensor
 from lightning_gradguard.tracing.record import Node, Value
 
 _KEY = "gradguard"
+_REARRANGING = ("ViewBackward0", "UnsafeViewBackward0", "TransposeBackward0", "PermuteBackward0", "TBackward0")
 
 
 class Graph:
@@ -99,7 +100,13 @@ def largest(tensor: Tensor | None) -> float | None:
 
 
 def _note_gradients(record: Node, outgoing: Sequence[Tensor | None], incoming: Sequence[Tensor | None]) -> None:
-    record.incoming, record.outgoing = list(map(largest, incoming)), list(map(largest, outgoing))
+    record.incoming = list(map(largest, incoming))
+    # Reading a gradient costs about as much as computing it, so the same numbers are read once.
+    known = {id(gradient): size for gradient, size in zip(incoming, record.incoming, strict=True)}
+    if record.name in _REARRANGING:
+        record.outgoing = record.incoming
+    else:
+        record.outgoing = [known[id(gradient)] if id(gradient) in known else largest(gradient) for gradient in outgoing]
 
 
 def _walk(loss: Tensor) -> list[Any]:

@@ -15,6 +15,8 @@ RESHAPES = frozenset({
     "double", "half", "bfloat16", "cpu", "cuda", "expand", "expand_as", "view_as", "reshape_as", "permute",
     "transpose", "t", "T", "mT",
 })  # fmt: skip
+REARRANGEMENTS = frozenset({"view", "reshape", "flatten", "permute", "transpose", "contiguous"})
+"""Give the very same numbers."""
 SHAPE_OF_FIRST = frozenset({
     "zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like", "randint_like", "new_zeros",
     "new_ones", "new_empty", "new_full", "new_tensor", "new", "grad", "zero_", "data=",

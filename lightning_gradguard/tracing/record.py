@@ -22,6 +22,7 @@ class Site:
         module: The name of the innermost running module.
         function: The name of the ``autograd.Function`` whose forward was running.
         function_call: The frames that had called it.
+        compiled: It ran inside compiled code, where frames do not give the user's lines.
     """
 
     stack: Stack = ()
@@ -29,6 +30,7 @@ class Site:
     module: str | None = None
     function: str = ""
     function_call: Stack = ()
+    compiled: bool = False
 
 
 @dataclass(slots=True)

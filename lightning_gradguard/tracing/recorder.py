@@ -93,6 +93,7 @@ class Recorder:
         """Note an operation that has run."""
         if len(self.trace.values) > _MAX_VALUES:
             raise OverflowError(f"the step has more than {_MAX_VALUES} operations")
+        self.trace.opaque |= site.compiled
         if site.module is not None and site.module not in self.trace.calls:
             self.trace.calls[site.module] = site.stack
         if name == "_set_grad_enabled":
@@ -214,7 +215,8 @@ class Recorder:
         value.shape = () if tensor.is_nested else tuple(tensor.shape)
         value.state = id(tensor) in self._state
         if self.trace.deep:
-            value.largest = largest(tensor)
+            rearranged = value.name in operations.REARRANGEMENTS and value.inputs and value.smooth
+            value.largest = value.inputs[0].largest if rearranged else largest(tensor)
         return value
 
     def _produce(self, name: str, tensor: Tensor, inputs: Sequence[Value], site: Site) -> Value:

@@ -9,12 +9,14 @@ from types import FrameType
 
 import torch
 
-from lightning_gradguard.source.frames import Frame, origin_of
+from lightning_gradguard.source.files import remember
+from lightning_gradguard.source.frames import Frame, is_generated, origin_of
 from lightning_gradguard.tracing.record import Site
 
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 _OPTIMIZERS = os.path.join(_TORCH, "optim", "")
 _FUNCTIONS = os.path.join(_TORCH, "autograd", "function.py")
+_COMPILED = os.path.join(_TORCH, "_functorch", "_aot_autograd", "")
 _OURS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _DISPATCH = frozenset({"__torch_function__", "handle_torch_function"})
 
@@ -30,6 +32,7 @@ def site_of(frame: FrameType | None, module_names: Mapping[int, str]) -> Site | 
     while frame is not None:
         code = frame.f_code
         kind = _kind(code.co_filename)
+        site.compiled |= kind == "compiled"
         if inside_torch:
             if kind == "ours" or (kind == "optimizer" and code.co_name != "zero_grad"):
                 return None
@@ -55,8 +58,12 @@ def site_of(frame: FrameType | None, module_names: Mapping[int, str]) -> Site | 
 
 @lru_cache(maxsize=4096)
 def _kind(file: str) -> str:
+    if file.startswith(_COMPILED) or is_generated(file):
+        return "compiled"
     if file.startswith(_TORCH):
         return "optimizer" if file.startswith(_OPTIMIZERS) else "torch"
     if file.startswith(_OURS):
         return "ours"
+    if origin_of(file) == "user":
+        remember(file)
     return "framework" if origin_of(file) == "framework" else "foreign"
