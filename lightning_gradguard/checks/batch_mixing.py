@@ -27,7 +27,6 @@ from lightning_gradguard.source.locate import locate_frame, locate_stack
 _CODE = "batch-mixing"
 # The first batch builds lazy layers and compiles helper functions, which should not meet a hook.
 _FIRST_BATCH = 1
-_INTERVAL = 1000
 
 _LABELS_AND_HINTS = {
     "reshape": (
@@ -51,8 +50,8 @@ class BatchMixing(Check):
     skipped.
 
     Args:
-        every_n_steps: How often to look, besides the second and the 101st batch. By default every 1,000 steps, or
-            less often if that would take more than 0.1% of the time.
+        every_n_steps: How often to look, besides the second and the 101st batch. An interval of 1,000 or more is
+            stretched where a look would take over 0.1% of the time.
         max_seconds: A look that takes longer is given up.
 
     Raises:
@@ -66,14 +65,14 @@ class BatchMixing(Check):
 
     codes = (_CODE,)
 
-    def __init__(self, *, every_n_steps: int | None = None, max_seconds: float = 10.0) -> None:
+    def __init__(self, *, every_n_steps: int = 1000, max_seconds: float = 10.0) -> None:
         super().__init__()
-        self.every_n_steps = None if every_n_steps is None else settings.positive_int("every_n_steps", every_n_steps)
+        self.every_n_steps = settings.positive_int("every_n_steps", every_n_steps)
         self.max_seconds = settings.positive_number("max_seconds", max_seconds)
         self._forget()
 
     def _forget(self) -> None:
-        self._rounds = Rounds(_FIRST_BATCH, self.every_n_steps or _INTERVAL, thrifty=self.every_n_steps is None)
+        self._rounds = Rounds(_FIRST_BATCH, self.every_n_steps)
         self._calls: dict[str, Call] | None = None
         self._counts: list[int] = []
         self._obstacle = ""

@@ -1,20 +1,20 @@
-"""Does each chosen backward compute the derivative of its forward?"""
+"""Does each backward compute the derivative of its forward?"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from typing import Any
 
 from typing_extensions import override
 
 from lightning_gradguard import settings
 from lightning_gradguard.checks.base import Check
-from lightning_gradguard.findings import ProbeResult
+from lightning_gradguard.checks.probe_discovery import Discovery
+from lightning_gradguard.checks.probe_plans import NamedModules, Plan, Target
+from lightning_gradguard.checks.rounds import Rounds
 from lightning_gradguard.observe.observations import Batch, Run
 from lightning_gradguard.probing.api import investigate, result_of
-from lightning_gradguard.probing.capture import Capture
 from lightning_gradguard.probing.limits import MAX_ELEMENTS, MAX_SECONDS, Budget
 from lightning_gradguard.probing.verdicts import Judgement
 from lightning_gradguard.signals import Recovery, Signal, Symptom
@@ -23,17 +23,24 @@ _CODE = "wrong-gradient"
 
 
 class GradCheck(Check):
-    """Compares the backward of chosen submodules with float64 finite differences, at their real inputs.
+    """Compares backward passes with float64 finite differences, on a copy and at their real inputs.
 
-    Each module is probed in the first batch that calls it and then at the interval, on a copy. A compiled model runs
-    those batches uncompiled.
+    With no modules named it finds the custom ``autograd.Function`` classes and operators in the graph, and probes them
+    and the modules that call them. Each round also probes one other submodule. A compiled model is then skipped.
+
+    A named module is probed in the first batch that calls it and then at the interval. A compiled model runs those
+    batches uncompiled.
 
     Args:
         modules: Names as in ``named_modules``, or globs over them such as ``"blocks.*.attn"``.
-        every_n_steps: How often each module is probed.
+        every_n_steps: How often to probe. With no modules named, rounds also begin in the first and the 101st batch,
+            and an interval of 1,000 or more is stretched where a round would take over 0.1% of the time.
+        exhaustive: Also run ``torch.autograd.gradcheck`` on the copy, where the Jacobian has at most ``max_elements``
+            entries. It takes two forwards for every input and weight, and two backwards for every output.
         max_seconds: A probe that takes longer ends as inconclusive.
         max_elements: A probe of more weights and inputs than this, or with intermediate results of more than eight
             times as many, ends as inconclusive.
+        max_routine_elements: The same limit for submodules that are not named.
 
     Raises:
         ValueError: If a setting is out of range or, when training starts, an entry of ``modules`` matches nothing.
@@ -52,118 +59,89 @@ class GradCheck(Check):
         *,
         modules: str | Sequence[str] = (),
         every_n_steps: int = 1000,
+        exhaustive: bool = False,
         max_seconds: float = MAX_SECONDS,
         max_elements: int = MAX_ELEMENTS,
+        max_routine_elements: int = 1_000_000,
     ) -> None:
         super().__init__()
         self.modules = settings.strings("modules", modules)
         self.every_n_steps = settings.positive_int("every_n_steps", every_n_steps)
+        self.exhaustive = settings.flag("exhaustive", exhaustive)
         self.max_seconds = settings.positive_number("max_seconds", max_seconds)
         self.max_elements = settings.positive_int("max_elements", max_elements)
-        self._forget()
-
-    def _forget(self) -> None:
-        self._due_at: dict[str, int] = {}
-        self._misses: dict[str, int] = {}
-        self._culprits: dict[str, str] = {}
-        self._captures: dict[str, Capture] = {}
-        self._probed: set[str] = set()
-        self._decided = False
+        self.max_routine_elements = settings.positive_int("max_routine_elements", max_routine_elements)
 
     @override
     def start(self, run: Run) -> None:
-        self._forget()
-        names = [name for name in run.modules() if name]
-        for pattern in self.modules:
-            matches = [name for name in names if name == pattern or fnmatchcase(name, pattern)]
-            if not matches:
-                nearest = settings.suggestion(pattern, names)
-                raise settings.SettingError(f"`{pattern}` in `modules` matches no submodule{nearest}")
-            self._due_at.update(dict.fromkeys(matches, 0))
+        self._culprits: dict[str, str] = {}
+        self._decided = False
+        self._plan: Plan
+        if self.modules:
+            self._plan = NamedModules(run, self.modules, self.every_n_steps, self.max_elements)
+        else:
+            self._plan = Discovery(run, Rounds(0, self.every_n_steps), self.max_elements, self.max_routine_elements)
 
     @override
     def before_batch(self, batch: Batch) -> None:
-        self._captures = {}
-        due = [name for name, step in self._due_at.items() if step <= batch.step]
-        if not due:
-            return
-        batch.eager()
-        modules = batch.run.modules()
-        for name in due:
-            if name in modules:
-                capture = Capture(modules[name], self.max_elements, batch.size)
-                self._captures[name] = batch.cleanup.enter_context(capture)
-            else:
-                self._postpone(name, batch.step)
+        self._plan.before_batch(batch)
 
     @override
     def after_batch(self, batch: Batch) -> Iterator[Signal]:
-        captures, self._captures = self._captures, {}
-        for name, capture in captures.items():
-            if capture.call is None and not capture.obstacle:
-                self._postpone(name, batch.step)
-                if name not in self._probed:  # an earlier verdict says more than this one
-                    reason = f"it was not called at step {batch.step}, and is tried again later"
-                    yield ProbeResult(subject=name, verdict="inconclusive", reason=reason, seconds=0.0)
-                continue
-            self._misses.pop(name, None)
-            self._probed.add(name)
-            self._due_at[name] = (batch.step // self.every_n_steps + 1) * self.every_n_steps
-            yield from self._probe(name, capture, batch.size)
+        for target in self._plan.targets(batch):
+            yield from self._probe(target, batch.size)
 
     @override
     def skipped(self) -> str:
-        if not self.modules:
-            return "no `modules` are named"
-        return "" if self._decided else "no probe reached a verdict"
+        return "" if self._decided else self._plan.obstacle() or "no probe reached a verdict"
 
     @override
     def memory(self) -> dict[str, Any]:
-        return {"due_at": dict(self._due_at), "culprits": dict(self._culprits), "decided": self._decided}
+        return {**self._plan.memory(), "culprits": dict(self._culprits), "decided": self._decided}
 
     @override
     def recall(self, memory: dict[str, Any]) -> None:
-        # The resumed run may name other modules.
-        self._due_at.update({name: step for name, step in memory["due_at"].items() if name in self._due_at})
+        self._plan.recall(memory)
         self._culprits = dict(memory["culprits"])
         self._decided = memory["decided"]
 
-    def _postpone(self, name: str, step: int) -> None:
-        """Wait ever longer, since each try costs a compiled model a slow batch; odd waits meet alternating branches."""
-        misses = self._misses[name] = self._misses.get(name, 0) + 1
-        self._due_at[name] = step + min(2**misses - 1, self.every_n_steps)
-
-    def _probe(self, name: str, capture: Capture, batch_size: int | None) -> Iterator[Signal]:
-        budget = Budget(self.max_seconds, self.max_elements)
-        if capture.call is None:
-            judgement = Judgement("inconclusive", capture.obstacle)
+    def _probe(self, target: Target, batch_size: int | None) -> Iterator[Signal]:
+        budget = Budget(self.max_seconds, target.max_elements)
+        if target.call is None:
+            judgement = Judgement("inconclusive", target.obstacle)
         else:
-            judgement = investigate(capture.call, budget, batch_size)
+            judgement = investigate(target.call, budget, batch_size, exhaustive=self.exhaustive)
         if judgement.module:
-            judgement = replace(judgement, module=f"{name}.{judgement.module}")
-        yield result_of(name, judgement, budget.seconds)
+            judgement = replace(judgement, module=f"{target.module}.{judgement.module}")
+        if target.max_elements != self.max_elements:
+            judgement = replace(judgement, reason=judgement.reason.replace("`max_elements=", "`max_routine_elements="))
+        yield result_of(target.subject, judgement, budget.seconds)
         self._decided |= judgement.verdict != "inconclusive"
         if judgement.verdict == "failed":
-            self._culprits[name] = judgement.module or name
-            yield _symptom(self._culprits[name], judgement)
-        elif judgement.verdict == "passed" and name in self._culprits:
-            yield Recovery(_CODE, [self._culprits.pop(name)])
+            culprit = self._culprits[target.subject] = judgement.module or target.module or target.subject
+            yield _symptom(culprit, judgement, certain=bool(self.modules) or not judgement.guess)
+        elif judgement.verdict == "passed" and target.subject in self._culprits:
+            culprit = self._culprits.pop(target.subject)
+            if self.modules or culprit not in self._culprits.values():
+                yield Recovery(_CODE, [culprit])
 
 
-def _symptom(culprit: str, judgement: Judgement) -> Symptom:
+def _symptom(culprit: str, judgement: Judgement, certain: bool) -> Symptom:
     if judgement.function:
         label = f"the backward of `{judgement.function}` is not the derivative of its forward"
-        action = "derive this backward again, and test it with `probe()`"
+        hint = "derive this backward again, and test it with `probe()`"
     else:
         label = "autograd does not see all that this forward does"
-        action = "look for a write through `.data` or under `no_grad`, or for a hook on a tensor"
+        hint = "look for a write through `.data` or under `no_grad`"
+    if certain:  # a warning gets its `ignore` entry from the diagnosis
+        hint += f'; if the difference is meant, add "{_CODE}:{culprit}" to `ignore`'
     return Symptom(
         code=_CODE,
-        severity="error",
+        severity="error" if certain else "warning",
         message="the backward of {subjects} disagrees with finite differences",
         subjects=[culprit],
         location=judgement.location,
         label=label,
         notes=judgement.reason.split("; "),
-        hint=f'{action}; if the difference is meant, add "{_CODE}:{culprit}" to `ignore`',
+        hint=hint,
     )

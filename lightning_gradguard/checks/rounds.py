@@ -8,6 +8,7 @@ from lightning_gradguard.observe.observations import Run
 
 # Weights that start at zero hide a fault at first, and have moved by now.
 _SECOND_LOOK = 100
+_LONG_INTERVAL = 1000
 _MAX_SHARE = 0.001
 
 
@@ -16,14 +17,14 @@ class Rounds:
 
     Args:
         first: The batch of the first round, counted from 0.
-        every_n_steps: The interval.
-        thrifty: Leave out a round at the interval until the last one is a thousandth of the time since.
+        every_n_steps: The interval. A long one is stretched until the last round is a thousandth of the time since;
+            whoever sets a short one wants the rounds more than the speed.
     """
 
-    def __init__(self, first: int, every_n_steps: int, thrifty: bool) -> None:
+    def __init__(self, first: int, every_n_steps: int) -> None:
         self.batches = 0
         self._opening = (first, _SECOND_LOOK)
-        self._every_n_steps, self._thrifty = every_n_steps, thrifty
+        self._every_n_steps, self._thrifty = every_n_steps, every_n_steps >= _LONG_INTERVAL
         self._next_step = 0
         self._began = self._seconds = 0.0
 

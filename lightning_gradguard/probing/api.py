@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from torch.autograd import Function
 
 from lightning_gradguard.findings import ProbeResult
 from lightning_gradguard.probing.calls import Call
+from lightning_gradguard.probing.exhaustive import confirmed
 from lightning_gradguard.probing.limits import Budget, Inconclusive, reason_for
 from lightning_gradguard.probing.sandbox import plain_autograd
 from lightning_gradguard.probing.shrinking import is_expensive, smaller_calls
+from lightning_gradguard.probing.single_precision import why_float32_fails
 from lightning_gradguard.probing.verdicts import Judgement, judge
 
 
@@ -28,6 +32,7 @@ def probe(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> ProbeResu
 
     Returns:
         The verdict and its reason. It is ``"inconclusive"`` if the target raises, or is too large or too slow.
+        If it passes but would fail ``torch.autograd.gradcheck`` in float32, the reason says why.
 
     Raises:
         TypeError: If ``target`` cannot be called.
@@ -47,21 +52,39 @@ def probe(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> ProbeResu
         raise TypeError(f"`probe` takes a module, a function or an `autograd.Function`, not {given}")
     call = Call(target, args, kwargs, may_attach_inputs=True)
     budget = Budget()
-    return result_of(call.name, investigate(call, budget), budget.seconds)
+    return result_of(call.name, _investigate(call, budget, None, _with_float32_remark), budget.seconds)
 
 
-def investigate(call: Call, budget: Budget, batch_size: int | None = None) -> Judgement:
+def investigate(call: Call, budget: Budget, batch_size: int | None = None, *, exhaustive: bool = False) -> Judgement:
     """Probe a call, on a few samples if it is expensive and accepts them. Never raises for the target's sake."""
+    return _investigate(call, budget, batch_size, _exhaustively if exhaustive else judge)
+
+
+def _exhaustively(call: Call, budget: Budget) -> Judgement:
+    return confirmed(judge(call, budget), call, budget)
+
+
+def _with_float32_remark(call: Call, budget: Budget) -> Judgement:
+    judgement = judge(call, budget)
+    with suppress(Exception):  # the verdict stands without the remark
+        if judgement.verdict == "passed" and (remark := why_float32_fails(call, budget)):
+            return replace(judgement, reason=f"{judgement.reason}; {remark}")
+    return judgement
+
+
+def _investigate(
+    call: Call, budget: Budget, batch_size: int | None, decide: Callable[[Call, Budget], Judgement]
+) -> Judgement:
     try:
         with plain_autograd():
             for smaller in smaller_calls(call, batch_size) if is_expensive(call) else ():
                 try:
-                    return judge(smaller, budget)
+                    return decide(smaller, budget)
                 except Inconclusive:
                     raise
                 except Exception:  # the guess at the batch axis was wrong
                     continue
-            return judge(call, budget)
+            return decide(call, budget)
     except Exception as error:
         return Judgement("inconclusive", reason_for(error))
 

@@ -46,14 +46,22 @@ class Capture:
             return
         self._settled = torch.is_grad_enabled()
         try:
-            with internals.unobserved(), torch.inference_mode(False):
-                call = Call(module, args, kwargs)
-                if _elements(call) > self._max_elements:
-                    call = next(smaller_calls(call, self._batch_size), call)
-                Budget(max_elements=self._max_elements).check_size(_elements(call))
-                self.call = call.snapshot()
+            self.call = keep(Call(module, args, kwargs), self._max_elements, self._batch_size)
         except Exception as error:  # this runs inside the user's forward, which must go on
             self.obstacle = reason_for(error)
+
+
+def keep(call: Call, max_elements: int, batch_size: int | None) -> Call:
+    """A copy of a call's arguments, cut to a few samples if they are too large.
+
+    Raises:
+        OverBudget: If they still are.
+    """
+    with internals.unobserved(), torch.inference_mode(False):
+        if _elements(call) > max_elements:
+            call = next(smaller_calls(call, batch_size), call)
+        Budget(max_elements=max_elements).check_size(_elements(call))
+        return call.snapshot()
 
 
 def _elements(call: Call) -> int:

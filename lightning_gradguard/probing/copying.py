@@ -156,7 +156,7 @@ class Copier:
             with suppress(ValueError):  # the variable has no value yet
                 cell.cell_contents = self.copy(original.cell_contents, (*path, name))
         if is_users:
-            for name in _names_in(code):
+            for name in names_in(code):
                 if name in scope:
                     scope[name] = self.copy(function.__globals__[name], (*path, name))
         return twin
@@ -211,8 +211,9 @@ def _is_plain_object(value: object) -> bool:
     return "builtins" not in homes and all(origin_of(file) != "framework" for file in files)
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
+    """The global and attribute names that a function uses, in its nested functions too."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from names_in(constant)

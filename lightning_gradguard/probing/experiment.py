@@ -91,11 +91,11 @@ class Experiment:
             cotangent = choose_cotangent(output.detach())
             # A backward may change the gradient that it is given.
             found = torch.autograd.grad(output, list(leaves.values()), cotangent.clone(), allow_unused=True)
-            gradients = {
-                variable: gradient.detach().to_dense().clone()
-                for variable, gradient in zip(leaves, found, strict=True)
-                if gradient is not None
-            }
+            gradients = {}
+            for (variable, leaf), returned in zip(leaves.items(), found, strict=True):
+                # A backward that recomputes its forward, as checkpointing does, writes to `.grad` itself.
+                if shares := [share.detach().to_dense() for share in (returned, leaf.grad) if share is not None]:
+                    gradients[variable] = sum(shares[1:], shares[0].clone())
         return Derivative(output.detach(), cotangent, gradients, graph, rewritten)
 
     @contextmanager

@@ -38,9 +38,12 @@ class Graph:
 
 
 def survey(output: Tensor) -> Graph:
-    nodes = list(_nodes(output))
-    functions = dict.fromkeys(filter(None, map(internals.function_of, nodes)))
-    return Graph(tuple(functions), next(filter(None, map(_inexactness, nodes)), ""))
+    return Graph(tuple(functions_in(output)), next(filter(None, map(_inexactness, _nodes(output))), ""))
+
+
+def functions_in(output: Tensor) -> list[type[Function]]:
+    """The custom Functions and operators that a tensor's gradient passes through."""
+    return list(dict.fromkeys(filter(None, map(internals.function_of, _nodes(output)))))
 
 
 def _nodes(output: Tensor) -> Iterator[Node]:

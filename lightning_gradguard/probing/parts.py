@@ -11,10 +11,10 @@ from typing import Any
 
 from torch import nn
 from torch.autograd import Function
-from torch.autograd.function import FunctionCtx
 
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.experiment import Experiment, Offsets
+from lightning_gradguard.probing.functions import watching
 
 # A recurrent cell calls the same thing at every time step; the first few stand for the rest.
 _CALLS_KEPT = 3
@@ -50,9 +50,7 @@ class _Recorder:
                     enter = functools.partial(self._enter, name)
                     stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
                     stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
-            # Read before any is replaced, since one Function may inherit from another.
-            for function, forward in [(function, function.forward) for function in self._functions]:
-                stack.enter_context(self._watching(function, forward))
+            stack.enter_context(watching(self._functions, self._keep))
             yield
 
     def _enter(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -67,23 +65,3 @@ class _Recorder:
         self._calls[key] += 1
         if self._calls[key] <= _CALLS_KEPT:
             self.parts.append(Part(self._running[-1], call.snapshot()))
-
-    @contextmanager
-    def _watching(self, function: Any, forward: Any) -> Iterator[None]:
-        """Wrap ``forward``, because ``apply`` is often bound to another name on import."""
-
-        @functools.wraps(forward)
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            takes_context = bool(args) and isinstance(args[0], FunctionCtx)
-            self._keep(Call(function.apply, args[takes_context:], kwargs))
-            return forward(*args, **kwargs)
-
-        own = vars(function).get("forward")
-        function.forward = staticmethod(watched)
-        try:
-            yield
-        finally:
-            if own is None:
-                del function.forward
-            else:
-                function.forward = own

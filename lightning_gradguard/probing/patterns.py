@@ -28,6 +28,15 @@ def surrogate(comparison: Comparison, variable: Variable) -> str:
     return ""
 
 
+def may_be_meant(comparison: Comparison, variable: Variable) -> bool:
+    """Whether the backward withholds the gradient or passes it on as it is, as a pass-through clamp does."""
+    gradient, cotangent = comparison.derivative.gradients.get(variable), comparison.derivative.cotangent
+    if gradient is None or not gradient.any():
+        return True
+    gradient = gradient.reshape(-1)
+    return gradient.shape == cotangent.shape and bool(((gradient == cotangent) | (gradient == 0)).all())
+
+
 def describe(comparison: Comparison, variable: Variable) -> str:
     """Say how one gradient is wrong."""
     try:

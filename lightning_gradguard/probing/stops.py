@@ -24,12 +24,14 @@ class HeldStops(TorchFunctionMode):
     Attributes:
         values: What was recorded, in order.
         first_to_move: Where a replay first replaced a value with a different one.
+        hooked: Whether the forward put a hook on a tensor, which may change its gradient.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.values: list[Any] = []
         self.first_to_move: Stack | None = None
+        self.hooked = False
         self._forwards = 0
         self._position = 0
 
@@ -43,6 +45,7 @@ class HeldStops(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        self.hooked |= func is Tensor.register_hook
         attached = any(tensor.requires_grad for tensor in operands_in([args, list(kwargs.values())]))
         result = func(*args, **kwargs)
         return self._hold(result) if attached and not internals.inside_custom_forward() else result

@@ -33,6 +33,7 @@ class Judgement:
         function: The name of the custom Function at fault, if it is one.
         location: The ``def`` line of its backward, or else of the failing forward.
         deliberate: The backward differs from the derivative, in a way that is usually meant.
+        guess: It failed, but in a way that is sometimes meant.
     """
 
     verdict: Verdict
@@ -41,6 +42,7 @@ class Judgement:
     function: str = ""
     location: Location | None = None
     deliberate: bool = False
+    guess: bool = False
 
 
 def judge(call: Call, budget: Budget, *, look_inside: bool = True) -> Judgement:
@@ -70,7 +72,7 @@ def judge(call: Call, budget: Budget, *, look_inside: bool = True) -> Judgement:
     if held is not None:
         found = _compare_each(held, experiment.variables)
     if wrong := _having(found, Agreement.DISAGREES):
-        return _explain(held or jittered, experiment, wrong, look_inside)
+        return _explain(held or jittered, experiment, wrong, look_inside, stops.hooked)
     if unstable := _having(found, Agreement.UNSTABLE):
         raise Inconclusive(f"finite differences for {unstable[0].description} change with the step size")
     location = locate_stack(stops.first_to_move or ())
@@ -108,7 +110,9 @@ def _holding(stops: HeldStops, free: Comparison, generator: torch.Generator) -> 
     return Comparison(experiment, generator, free.origin) if unchanged else None
 
 
-def _explain(comparison: Comparison, experiment: Experiment, wrong: list[Variable], look_inside: bool) -> Judgement:
+def _explain(
+    comparison: Comparison, experiment: Experiment, wrong: list[Variable], look_inside: bool, hooked: bool
+) -> Judgement:
     """Find the smallest part that has the mismatch, and take over its verdict."""
     call, derivative = experiment.call, comparison.derivative
     if look_inside and call.function is None:
@@ -122,12 +126,19 @@ def _explain(comparison: Comparison, experiment: Experiment, wrong: list[Variabl
     for variable in wrong:
         if reason := patterns.surrogate(comparison, variable):
             return _deliberate(reason)
+    if hooked and call.function is None:
+        return _deliberate("it changes a gradient with a hook on a tensor")
     reason = "; ".join(patterns.describe(comparison, variable) for variable in wrong)
+    return blame(call, reason, guess=all(patterns.may_be_meant(comparison, variable) for variable in wrong))
+
+
+def blame(call: Call, reason: str, *, guess: bool) -> Judgement:
+    """A failure of the call itself. Without a backward of its own to blame, that is always a guess."""
     if call.function is None:
         target = internals.unwrapped(call.target)
-        return Judgement("failed", reason, location=locate_function(getattr(target, "forward", target)))
+        return Judgement("failed", reason, location=locate_function(getattr(target, "forward", target)), guess=True)
     location = locate_function(internals.backward_of(call.function))
-    return Judgement("failed", reason, function=call.name, location=location)
+    return Judgement("failed", reason, function=call.name, location=location, guess=guess)
 
 
 def _judge_parts(parts: Sequence[Part], budget: Budget) -> Judgement | None:

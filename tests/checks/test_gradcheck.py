@@ -1,10 +1,25 @@
+import ctypes
+
 import lightning as L
 import pytest
 import torch
-from kit import QUIET, Classifier, classification, fingerprint, fit, loader, marked_line, only
-from probing.subjects import Apply, Cube, OffsetEnergy, PackedEncoder, Reverse
+from kit import (
+    QUIET,
+    Classifier,
+    ManualClassifier,
+    classification,
+    fingerprint,
+    fit,
+    loader,
+    marked_line,
+    only,
+    scheduled,
+    watch,
+)
+from probing.subjects import Apply, Cube, OffsetEnergy, PackedEncoder, Reverse, function_with
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from lightning_gradguard.checks.gradcheck import GradCheck
 from lightning_gradguard.findings import ProbeResult
@@ -122,8 +137,9 @@ def test_a_resumed_run_keeps_the_schedule(tmp_path):
     assert check.results == [(5, "head", "passed")]
 
 
+@pytest.mark.parametrize("modules", [(), ("encoder", "encoder.5")])
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-def test_training_is_bit_identical_with_probes(precision):
+def test_training_is_bit_identical_with_probes(precision, modules):
     class Logs(nn.Module):
         def __init__(self, owner):
             super().__init__()
@@ -136,12 +152,12 @@ def test_training_is_bit_identical_with_probes(precision):
     def run(*callbacks):
         L.seed_everything(0, verbose=False)
         model = Classifier()
-        model.encoder.extend([nn.BatchNorm1d(16), nn.Dropout(), Logs(model)])
-        return fingerprint(fit(model, *callbacks, steps=5, precision=precision))
+        model.encoder.extend([nn.BatchNorm1d(16), nn.Dropout(), Logs(model), Apply(Cube.apply, 1)])
+        return fingerprint(fit(model, *callbacks, steps=6, precision=precision))
 
-    check = GradCheck(modules=["encoder", "head"], every_n_steps=2)
+    check = GradCheck(modules=modules, every_n_steps=2)
     assert run(check) == run()
-    assert verdicts(check) == {"encoder": "passed", "head": "passed"}
+    assert verdicts(check)["encoder"] == verdicts(check)["encoder.5"] == "passed"
 
 
 def test_a_compiled_model_is_probed():
@@ -158,10 +174,159 @@ def test_a_limit_is_given_as_the_reason():
     assert "`max_elements=100`" in only(check.probes).reason
 
 
-def test_without_modules_it_says_that_it_looked_at_nothing():
-    check = GradCheck()
-    fit(Classifier(), check, steps=1)
-    assert (check.probes, check.skipped()) == ([], "no `modules` are named")
+def test_a_single_batch_is_no_all_clear():
+    check = watch(GradCheck(), Classifier(), steps=1)
+    assert (check.probes, check.skipped()) == ([], "probes begin in the second batch")
+
+
+def test_by_default_a_function_is_found_and_blamed_with_its_module():
+    own = vars(Cube)["forward"]
+    check = watch(GradCheck(), with_activation(Apply(Cube.apply, 0.5)), steps=2)
+    finding = only(check.findings)
+    assert (finding.severity, finding.subjects, finding.location.line) == ("error", ("encoder.2",), marked_line(Cube))
+    assert verdicts(check) == {"Cube in encoder.2": "failed", "encoder.2": "failed"}
+    assert vars(Cube)["forward"] is own
+
+
+@pytest.mark.parametrize("base", [Classifier, ManualClassifier])
+@pytest.mark.parametrize("parity", [0, 1])
+def test_a_function_that_every_other_training_step_calls_is_found(base, parity):
+    class Direct(base):
+        def loss(self, batch):
+            loss = super().loss(batch)
+            return Cube.apply(loss, -1) if self.global_step % 2 == parity else loss
+
+    assert only(watch(GradCheck(), Direct(), steps=4).findings).subjects == ("Cube",)
+
+
+def test_a_library_operator_is_found():
+    @torch.library.custom_op("gradguard_tests::triple", mutates_args=())
+    def triple(x: torch.Tensor) -> torch.Tensor:
+        return 3 * x
+
+    def backward(ctx, grad):  # here
+        return 2 * grad
+
+    triple.register_autograd(backward)
+    check = watch(GradCheck(), with_activation(Apply(triple)), steps=2)
+    assert only(check.findings).location.line == marked_line(backward)
+    assert verdicts(check)["gradguard_tests_triple in encoder.2"] == "failed"
+
+
+def test_a_fault_that_a_zero_hides_at_first_is_found_in_the_second_round():
+    class Gate(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, gate):
+            ctx.save_for_backward(x, gate)
+            return x + gate * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad, (grad * ctx.saved_tensors[0]).sum()
+
+    class Gated(Classifier):
+        def forward(self, x):
+            return self.head(Gate.apply(self.encoder(x), self.gate))
+
+    model = scheduled(lambda step: float(step > 20), base=Gated)
+    model.gate = nn.Parameter(torch.zeros(()))
+    assert only(watch(GradCheck(), model, steps=102).findings).step == 101
+
+
+def test_every_caller_of_a_function_gets_its_turn():
+    model = Classifier()
+    model.encoder.extend([Apply(Cube.apply, factor) for factor in (1, 1, 1, 1, 2)])
+    finding = only(watch(GradCheck(every_n_steps=4), model, steps=6).findings)
+    assert (finding.subjects, finding.step) == (("encoder.6",), 5)
+
+
+def test_the_other_submodules_take_turns_the_users_own_first():
+    check = watch(Recorded(every_n_steps=2), with_activation(Apply(torch.sin)), steps=12)
+    names = ["encoder.2", "encoder", "encoder.0", "encoder.1", "head", "encoder.2"]
+    assert check.results == [(2 * turn + 1, name, "passed") for turn, name in enumerate(names)]
+
+
+def test_a_large_submodule_is_passed_over_with_the_reason():
+    check = watch(GradCheck(every_n_steps=2, max_routine_elements=100), Classifier(), steps=8)
+    assert {result.subject for result in check.probes} == {"encoder", "encoder.0", "encoder.1", "head"}
+    assert "`max_routine_elements=100`" in only([r for r in check.probes if r.subject == "encoder.0"]).reason
+
+
+def doubled_behind_autograd(x):
+    y = x.sin()
+    y.data.mul_(2)
+    return y
+
+
+@pytest.mark.parametrize(
+    "function", [function_with(lambda x: x.clamp(-0.3, 0.3), lambda x, grad: grad).apply, doubled_behind_autograd]
+)
+def test_what_may_be_meant_is_a_warning(function):
+    assert only(watch(GradCheck(), with_activation(Apply(function)), steps=2).findings).severity == "warning"
+
+
+def halved_by_hook(x):
+    y = x.sin()
+    y.register_hook(lambda grad: grad / 2)
+    return y
+
+
+@pytest.mark.parametrize(
+    "function", [Reverse.apply, function_with(torch.sign, lambda x, grad: grad).apply, halved_by_hook]
+)
+def test_a_surrogate_and_its_parent_are_inconclusive(function):
+    check = watch(GradCheck(every_n_steps=2), with_activation(Apply(function)), steps=4)
+    assert (check.findings, verdicts(check)["encoder.2"], verdicts(check)["encoder"]) == ([], *["inconclusive"] * 2)
+
+
+def test_a_function_that_takes_a_tensors_address_is_probed_only_when_named():
+    class Native(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            out = torch.empty_like(x)
+            ctypes.memmove(out.data_ptr(), x.data_ptr(), x.nbytes)
+            return 2 * out
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 2 * grad
+
+    check = watch(GradCheck(), with_activation(Apply(Native.apply)), steps=2)
+    assert {result.subject for result in check.probes if "native" in result.reason} == {"Native", "encoder.2"}
+    check = watch(GradCheck(modules="encoder.2"), with_activation(Apply(Native.apply)), steps=1)
+    assert verdicts(check) == {"encoder.2": "passed"}
+
+
+def test_torchs_own_functions_are_left_out():
+    model = with_activation(Apply(lambda x: checkpoint(torch.sin, x, use_reentrant=True)))
+    assert list(verdicts(watch(GradCheck(), model, steps=2))) == ["encoder.2"]
+
+
+def test_by_default_a_compiled_model_stays_compiled():
+    graphs_run = []
+
+    def backend(graph, _):
+        return lambda *inputs: graphs_run.append(graph) or graph(*inputs)
+
+    model = Classifier()
+    model.encoder = torch.compile(model.encoder, backend=backend)
+    check = watch(GradCheck(), model, steps=3)
+    assert (len(graphs_run), len(set(graphs_run)), check.probes) == (3, 1, [])
+    assert "compiled" in check.skipped()
+
+
+@pytest.mark.parametrize(("factor", "remark"), [(1, "passes too"), (1.02, "fails too")])
+def test_exhaustive_adds_the_verdict_of_torchs_gradcheck(factor, remark):
+    check = GradCheck(modules="encoder.2", exhaustive=True)
+    fit(with_activation(Apply(Cube.apply, factor)), check, steps=1, data=classification(batch_size=2))
+    assert f"`torch.autograd.gradcheck` {remark}" in only(check.probes).reason
+    assert len(check.findings) == (factor != 1)
+
+
+def test_a_jacobian_that_is_too_large_leaves_the_directional_verdict():
+    result = only(watch(GradCheck(modules="head", exhaustive=True, max_elements=1000), Classifier(), steps=1).probes)
+    assert result.verdict == "passed"
+    assert "Jacobian is larger than `max_elements=1000`" in result.reason
 
 
 def test_a_name_that_matches_nothing_raises_before_the_first_step():
@@ -173,7 +338,15 @@ def test_a_name_that_matches_nothing_raises_before_the_first_step():
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("modules", [3]), ("modules", ""), ("every_n_steps", 0), ("max_seconds", -1), ("max_elements", 0.5)],
+    [
+        ("modules", [3]),
+        ("modules", ""),
+        ("every_n_steps", 0),
+        ("max_seconds", -1),
+        ("max_elements", 0.5),
+        ("exhaustive", 1),
+        ("max_routine_elements", 0),
+    ],
 )
 def test_a_bad_setting_raises_at_once(name, value):
     with pytest.raises(ValueError, match=f"`{name}`"):

@@ -66,3 +66,17 @@ class PackedEncoder(nn.Module):
     def forward(self, x, lengths):
         _, (hidden, _) = self.lstm(pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))
         return hidden[-1]
+
+
+def function_with(forward, backward):
+    class Custom(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return forward(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return backward(*ctx.saved_tensors, grad)
+
+    return Custom

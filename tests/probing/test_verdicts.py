@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from kit import marked_line
-from probing.subjects import Apply, Cube, OffsetEnergy, PackedEncoder, Reverse
+from probing.subjects import Apply, Cube, OffsetEnergy, PackedEncoder, Reverse, function_with
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence
@@ -19,20 +19,6 @@ def assert_verdict(result, verdict, *phrases):
     assert result.verdict == verdict, result
     for phrase in phrases:
         assert phrase in result.reason
-
-
-def function_with(forward, backward):
-    class Custom(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.save_for_backward(x)
-            return forward(x)
-
-        @staticmethod
-        def backward(ctx, grad):
-            return backward(*ctx.saved_tensors, grad)
-
-    return Custom
 
 
 def sine_in_numpy(x):
@@ -230,3 +216,33 @@ def test_the_callers_modes_change_no_verdict(context):
 def test_a_target_that_cannot_be_probed_raises(target, named):
     with pytest.raises(TypeError, match=named):
         probe(target, torch.ones(2))
+
+
+@pytest.mark.filterwarnings("ignore:Input #0 requires gradient")
+def test_a_right_function_that_float32_would_fail_says_why():
+    x = attached(4, 5)
+    assert not torch.autograd.gradcheck(OffsetEnergy.apply, (x, 0.8, False), raise_exception=False)
+    assert_verdict(probe(OffsetEnergy, x, 0.8, False), "passed", "fail in float32", "an output of 1e+07 is rounded")
+    assert_verdict(probe(lambda x: x - 100, x + 100), "passed", "fail in float32", "input `x` reaches 1e+02")
+
+
+def test_nothing_is_said_of_float32_where_it_would_pass_or_is_not_used():
+    assert "float32" not in probe(torch.neg, torch.zeros(3)).reason
+    assert "float32" not in probe(OffsetEnergy, attached(4, 5, dtype=torch.float64), 0.8, False).reason
+
+
+def test_a_backward_that_recomputes_a_module_is_credited_with_its_parameters():
+    class Recompute(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, layer):
+            ctx.x, ctx.layer = x, layer
+            return layer(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            x = ctx.x.detach().requires_grad_()
+            with torch.enable_grad():
+                ctx.layer(x).backward(grad)
+            return x.grad, None
+
+    assert_verdict(probe(Recompute, attached(3, 4), nn.Linear(4, 2)), "passed", "3 tensors")

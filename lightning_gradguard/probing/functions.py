@@ -1,0 +1,141 @@
+"""Takes the arguments that custom Functions really get."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd import Function
+from torch.autograd.function import FunctionCtx
+
+from lightning_gradguard.probing import internals
+from lightning_gradguard.probing.calls import Call
+from lightning_gradguard.probing.capture import keep
+from lightning_gradguard.probing.copying import tensors_in
+from lightning_gradguard.probing.limits import reason_for
+
+# A deep model calls one Function from every layer; a few stand for the rest until the next round.
+_CALLERS_KEPT = 3
+
+
+@contextmanager
+def watching(functions: Sequence[type[Function]], on_call: Callable[[Call], None]) -> Iterator[None]:
+    """Wrap each ``forward``, because ``apply`` is often bound to another name on import."""
+    with ExitStack() as stack:
+        # Read before any is replaced, since one Function may inherit from another.
+        for function, forward in [(function, function.forward) for function in functions]:
+            stack.enter_context(_wrapped(function, forward, on_call))
+        yield
+
+
+@contextmanager
+def _wrapped(function: Any, forward: Any, on_call: Callable[[Call], None]) -> Iterator[None]:
+    @functools.wraps(forward)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            takes_context = bool(args) and isinstance(args[0], FunctionCtx)
+            on_call(Call(function.apply, args[takes_context:], kwargs))
+        return forward(*args, **kwargs)
+
+    own = vars(function).get("forward")
+    function.forward = staticmethod(watched)
+    try:
+        yield
+    finally:
+        if own is None:
+            del function.forward
+        else:
+            function.forward = own
+
+
+@dataclass
+class Use:
+    """One call of a Function in training.
+
+    Attributes:
+        module: The dotted name of the submodule that makes it; empty if none does.
+        name: The name of the Function.
+        call: A copy of the call, unless there is an ``obstacle``.
+        caller: A copy of that submodule's call, if it could be kept.
+    """
+
+    module: str
+    name: str
+    call: Call | None = None
+    caller: Call | None = None
+    obstacle: str = ""
+
+    @property
+    def subject(self) -> str:
+        return subject_of(self.module, self.name)
+
+
+def subject_of(module: str, function: str) -> str:
+    return f"{function} in {module}" if module else function
+
+
+class Uses:
+    """Collects the first differentiable call of each Function from each of a few submodules.
+
+    Args:
+        modules: The model's submodules by name.
+        done: Subjects to pass over.
+        max_elements: Bounds each Function's arguments, and all that is kept together.
+        max_caller_elements: Bounds each submodule's arguments.
+        batch_size: A hint for cutting arguments that are too large.
+
+    Attributes:
+        found: What was collected, by subject.
+        called: The Functions that were called, whether or not the call was kept.
+        crowded: Whether a call was left out to keep the round short.
+    """
+
+    def __init__(
+        self,
+        modules: Mapping[str, nn.Module],
+        done: Collection[str],
+        max_elements: int,
+        max_caller_elements: int,
+        batch_size: int | None,
+    ) -> None:
+        self.found: dict[str, Use] = {}
+        self.called: set[type[Function] | None] = set()
+        self.crowded = False
+        self._names = {id(module): name for name, module in modules.items()}
+        self._done, self._batch_size = done, batch_size
+        self._max_elements, self._max_caller_elements = max_elements, max_caller_elements
+        self._kept: Counter[type[Function] | None] = Counter()
+        self._elements = 0
+
+    def note(self, call: Call) -> None:
+        """Runs inside the user's forward, so it never raises."""
+        running = (each for each in internals.running_modules() if id(each[0]) in self._names)
+        module, args, kwargs = next(running, (None, (), {}))
+        use = Use(self._names.get(id(module), ""), call.name)
+        if use.subject in self.found:
+            return
+        try:
+            with internals.unobserved():
+                tensors = tensors_in((call.args, call.kwargs))
+                if not any(tensor.requires_grad for tensor in tensors):
+                    return
+                self.called.add(call.function)
+                if use.subject in self._done:
+                    return
+                if self._kept[call.function] >= _CALLERS_KEPT or self._elements > self._max_elements:
+                    self.crowded = True
+                    return
+                self._kept[call.function] += 1
+                self._elements += sum(tensor.numel() for tensor in tensors)
+            self.found[use.subject] = use
+            use.call = keep(call, self._max_elements, self._batch_size)
+            if module is not None and use.module:
+                use.caller = keep(Call(module, args, kwargs), self._max_caller_elements, self._batch_size)
+        except Exception as error:
+            use.obstacle = reason_for(error)
