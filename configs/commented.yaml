@@ -32,6 +32,28 @@ trainer:
           # A probe of more weights and inputs than this is inconclusive.
           max_elements: 20000000
 
+        # Reports where the first NaN or Inf was born.
+        non_finite:
+          # Drop such an update and go on.
+          skip_step: false
+
+        # Reports vanishing and exploding gradients.
+        gradient_scale:
+          # For how many batches a gradient must be vanishingly small.
+          patience: 60
+
+        # Reports gradients that survive their optimizer's step, under manual optimization.
+        uncleared_gradients:
+          # For how many optimizer steps in a row.
+          patience: 5
+
+        # Reports a sample's output that depends on the other samples of its batch by mistake.
+        batch_mixing:
+          # The interval. With null it is 1000 steps, or longer where a test would cost a noticeable share of the time.
+          every_n_steps: null
+          # A test that takes longer is given up.
+          max_seconds: 10.0
+
         # Logs gradient histograms to TensorBoard.
         histograms:
           # Until this interval is first reached, they are written at steps 0, 10, 20, 40 and so on.

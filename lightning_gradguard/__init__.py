@@ -7,11 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lightning_gradguard.checks.base import Check
+    from lightning_gradguard.checks.batch_mixing import BatchMixing
     from lightning_gradguard.checks.constant_loss import ConstantLoss
     from lightning_gradguard.checks.gradcheck import GradCheck
+    from lightning_gradguard.checks.gradient_scale import GradientScale
     from lightning_gradguard.checks.histograms import GradientHistograms
     from lightning_gradguard.checks.missing_gradients import MissingGradients
+    from lightning_gradguard.checks.non_finite import NonFinite
     from lightning_gradguard.checks.stale_weights import StaleWeights
+    from lightning_gradguard.checks.uncleared_gradients import UnclearedGradients
     from lightning_gradguard.findings import Finding, GradGuardError, Location, ProbeResult
     from lightning_gradguard.guard import GradGuard
     from lightning_gradguard.plain_loop import explain
@@ -19,6 +23,7 @@ if TYPE_CHECKING:
     from lightning_gradguard.signals import Recovery, Symptom
 
 __all__ = [
+    "BatchMixing",
     "Check",
     "ConstantLoss",
     "Finding",
@@ -26,18 +31,22 @@ __all__ = [
     "GradGuard",
     "GradGuardError",
     "GradientHistograms",
+    "GradientScale",
     "Location",
     "MissingGradients",
+    "NonFinite",
     "ProbeResult",
     "Recovery",
     "StaleWeights",
     "Symptom",
+    "UnclearedGradients",
     "explain",
     "probe",
 ]
 
 # Imported on first use, so that reading a report needs neither torch nor Lightning.
 _HOMES = {
+    "BatchMixing": "checks.batch_mixing",
     "Check": "checks.base",
     "ConstantLoss": "checks.constant_loss",
     "Finding": "findings",
@@ -47,6 +56,9 @@ _HOMES = {
     "GradientHistograms": "checks.histograms",
     "Location": "findings",
     "MissingGradients": "checks.missing_gradients",
+    "NonFinite": "checks.non_finite",
+    "GradientScale": "checks.gradient_scale",
+    "UnclearedGradients": "checks.uncleared_gradients",
     "ProbeResult": "findings",
     "Recovery": "signals",
     "StaleWeights": "checks.stale_weights",

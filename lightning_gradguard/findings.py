@@ -18,6 +18,11 @@ CODES = (
     "detached-loss-term",
     "stale-weights",
     "wrong-gradient",
+    "non-finite",
+    "vanishing-gradient",
+    "exploding-gradient",
+    "uncleared-gradient",
+    "batch-mixing",
     "check-skipped",
     "check-failed",
 )

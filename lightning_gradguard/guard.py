@@ -8,11 +8,15 @@ from typing import Literal, cast
 from lightning_gradguard import ignore as ignoring
 from lightning_gradguard.callback import SessionCallback
 from lightning_gradguard.checks.base import Check
+from lightning_gradguard.checks.batch_mixing import BatchMixing
 from lightning_gradguard.checks.constant_loss import ConstantLoss
 from lightning_gradguard.checks.gradcheck import GradCheck
+from lightning_gradguard.checks.gradient_scale import GradientScale
 from lightning_gradguard.checks.histograms import GradientHistograms
 from lightning_gradguard.checks.missing_gradients import MissingGradients
+from lightning_gradguard.checks.non_finite import NonFinite
 from lightning_gradguard.checks.stale_weights import StaleWeights
+from lightning_gradguard.checks.uncleared_gradients import UnclearedGradients
 from lightning_gradguard.findings import CODES
 from lightning_gradguard.options import Options
 from lightning_gradguard.panel import reject_duplicates
@@ -29,6 +33,10 @@ class GradGuard(SessionCallback):
         missing_gradients: Reports parameters whose gradient is None or zero, and loss terms that have none.
         stale_weights: Reports parameters that get a gradient but no update.
         gradcheck: Compares backward passes with float64 finite differences.
+        non_finite: Reports where the first NaN or Inf was born.
+        gradient_scale: Reports vanishing and exploding gradients.
+        uncleared_gradients: Reports gradients that pile up across optimizer steps.
+        batch_mixing: Reports a sample's output that depends on the other samples by mistake.
         histograms: Logs gradient histograms.
         extra_checks: Your own checks.
         ignore: Findings to drop: a code, a glob over module and parameter names, or ``code:glob``.
@@ -57,6 +65,10 @@ class GradGuard(SessionCallback):
         missing_gradients: MissingGradients | bool = True,
         stale_weights: StaleWeights | bool = True,
         gradcheck: GradCheck | bool = True,
+        non_finite: NonFinite | bool = True,
+        gradient_scale: GradientScale | bool = True,
+        uncleared_gradients: UnclearedGradients | bool = True,
+        batch_mixing: BatchMixing | bool = True,
         histograms: GradientHistograms | bool = True,
         extra_checks: Sequence[Check] = (),
         ignore: str | Sequence[str] = (),
@@ -71,6 +83,10 @@ class GradGuard(SessionCallback):
             *_built_in("missing_gradients", missing_gradients, MissingGradients),
             *_built_in("stale_weights", stale_weights, StaleWeights),
             *_built_in("gradcheck", gradcheck, GradCheck),
+            *_built_in("non_finite", non_finite, NonFinite),
+            *_built_in("gradient_scale", gradient_scale, GradientScale),
+            *_built_in("uncleared_gradients", uncleared_gradients, UnclearedGradients),
+            *_built_in("batch_mixing", batch_mixing, BatchMixing),
             *_built_in("histograms", histograms, GradientHistograms),
             *_extra(extra_checks),
         ]

@@ -26,6 +26,8 @@ class Entry(NamedTuple):
 def parse(ignore: str | Sequence[str], codes: Collection[str]) -> tuple[Entry, ...]:
     entries = []
     for text in strings("ignore", ignore):
+        if "," in re.sub(r"\[.*?\]", "", text):
+            raise SettingError(f"`ignore` takes a list, not entries joined by commas as in {text!r}")
         code, colon, glob = (part.strip() for part in text.partition(":"))
         if not colon and code not in codes and not _LOOKS_LIKE_CODE.fullmatch(code):
             code, glob = "", text
@@ -62,6 +64,9 @@ class IgnoreList:
                     self.used.add(entry.text)
         remaining = [subject for subject in subjects if subject not in ignored]
         return None if whole or (subjects and not remaining) else remaining
+
+    def drops_all(self, code: str) -> bool:
+        return any(entry.code == code and not entry.glob for entry in self._entries)
 
     def remarks(self, names: Sequence[str]) -> Iterator[str]:
         """A sentence for each entry that silenced nothing, given the names in the model."""

@@ -15,7 +15,7 @@ from lightning_gradguard import names
 from lightning_gradguard.diagnosis import Diagnosis
 from lightning_gradguard.findings import SEVERITY_RANK, Finding, GradGuardError, ProbeResult
 from lightning_gradguard.ignore import IgnoreList
-from lightning_gradguard.observe.observations import FROZEN, Backward, Run
+from lightning_gradguard.observe.observations import FROZEN, Backward, Incident, Run
 from lightning_gradguard.observe.observer import Observer
 from lightning_gradguard.options import Options
 from lightning_gradguard.panel import Panel, name_of
@@ -65,6 +65,7 @@ class Session:
         self._saved: dict[str, Any] | None = None
         self._started = self._finished = False
         self._step = self._batches = self._published = 0
+        self._lost_at: int | None = None
         self._frozen: Sequence[str] = ()
         self._triggers: list[Finding] = []
         self._share_results()
@@ -144,6 +145,7 @@ class Session:
         assert module is not None
         run = Run(module, manual=not module.automatic_optimization, takes_histograms=self._reporter.takes_histograms)
         run.can_trace = self._options.trace and not self._untraceable
+        run.world_size, run.ends_on = trainer.world_size, self._ends_on
         run.can_replay = self._options.replay
         failures = self._panel.ask("start", run)
         if self._untraceable:
@@ -152,7 +154,7 @@ class Session:
         if self._saved:
             self._recall(self._saved, run)
         self._observer = Observer(
-            trainer, run, self._options.every_n_steps, self._on_backward, self._guarded, self._origins
+            trainer, run, self._options.every_n_steps, self._on_event, self._guarded, self._origins
         )
         self._step = self._observer.step
         self._hear(failures)
@@ -178,10 +180,13 @@ class Session:
         self._hear(self._panel.ask("before_batch", batch))
         observer.begin_trace(batch, index)
 
-    def _on_backward(self, backward: Backward) -> None:
-        if backward.crash:
-            self._diagnosis.parameters = backward.parameters.select(backward.norms != FROZEN)
-        self._hear(self._panel.ask("after_backward", backward))
+    def _on_event(self, event: Backward | Incident) -> None:
+        if isinstance(event, Incident) or event.crash:
+            self._diagnosis.parameters = event.parameters.select(event.norms != FROZEN)
+        self._hear(self._panel.ask("on_incident" if isinstance(event, Incident) else "after_backward", event))
+
+    def _ends_on(self, code: str) -> bool:
+        return self._options.action != "warn" and not self._diagnosis.ignore.drops_all(code)
 
     def _end_batch(self, observer: Observer, outputs: Any) -> None:
         self._hear(self._panel.ask("after_batch", observer.end_batch(outputs)))
@@ -197,7 +202,10 @@ class Session:
             frozen = window.norms.max(axis=0) == FROZEN
             self._diagnosis.parameters = window.parameters.select(~frozen)
             self._frozen = names.outermost(window.parameters.select(frozen), window.parameters.names)
-        signals = self._panel.ask("examine", window) + self._reporter.measure(window)
+        # Once the weights are NaN, every other symptom is only a consequence.
+        self._lost_at = observer.lost_at
+        signals = self._panel.ask("examine", window) if self._lost_at is None else []
+        signals += self._reporter.measure(window)
         self._hear(signals, patient=not final and len(self._checks) > 1, always=True)
 
     def _hear(self, signals: Sequence[Signal], patient: bool = True, always: bool = False) -> None:
@@ -231,6 +239,8 @@ class Session:
         if final and module is not None and self._options.ignore:
             known = [name for named in (module.named_modules(), module.named_parameters()) for name, _ in named]
             remarks = list(self._diagnosis.ignore.remarks([names.clean(name) for name in known]))
+        if self._lost_at is not None:
+            remarks.append(f"the weights are not finite since step {self._lost_at}; later steps were not judged")
         return Report(
             step=self._step,
             batches=self._batches,

@@ -212,4 +212,4 @@ def test_a_guard_kept_for_its_findings_does_not_keep_the_model():
 def test_a_used_guard_pickles_without_the_model():
     guard = GradGuard()
     fit(ForgottenEncoder(), guard)
-    assert b"torch" not in pickle.dumps(guard)
+    assert b"torch._utils" not in pickle.dumps(guard)

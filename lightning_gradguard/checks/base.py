@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from lightning_gradguard.callback import SessionCallback
-from lightning_gradguard.observe.observations import Backward, Batch, Run, Window
+from lightning_gradguard.observe.observations import Backward, Batch, Incident, Run, Window
 from lightning_gradguard.signals import Signal
 
 
@@ -41,6 +41,10 @@ class Check(SessionCallback):
 
     def after_backward(self, backward: Backward) -> Iterable[Signal]:
         """Look at fresh gradients, before the optimizer uses them."""
+        return ()
+
+    def on_incident(self, incident: Incident) -> Iterable[Signal]:
+        """Learn what became of a NaN or Inf."""
         return ()
 
     def after_batch(self, batch: Batch) -> Iterable[Signal]:

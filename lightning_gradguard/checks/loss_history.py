@@ -19,8 +19,9 @@ class LossHistory:
     """A summary of bounded size.
 
     Attributes:
-        count: How many finite values there have been.
-        first: The first ten.
+        total: How many finite values there have been.
+        count: In how many steps. Under accumulation, the mean of a step's values stands for them.
+        first: The first ten steps' values.
         recent: The latest.
         repeats: How many of the latest are equal, to six digits.
         repeats_since: The step of the first of those.
@@ -29,6 +30,7 @@ class LossHistory:
         learned: The level has at some time clearly left the starting one.
     """
 
+    total: int = 0
     count: int = 0
     first: list[float] = field(default_factory=list)
     recent: list[float] = field(default_factory=list)
@@ -40,6 +42,7 @@ class LossHistory:
     learned: bool = False
 
     def extend(self, steps: Sequence[int], values: Sequence[float]) -> None:
+        by_step: dict[int, list[float]] = {}
         for step, value in zip(steps, values, strict=True):
             if not math.isfinite(value):
                 self.repeats = 0
@@ -47,6 +50,9 @@ class LossHistory:
             if not self.repeats or abs(value - self.repeated) > _SAME * abs(self.repeated):
                 self.repeats, self.repeats_since, self.repeated = 0, step, value
             self.repeats += 1
+            self.total += 1
+            by_step.setdefault(step, []).append(value)
+        for value in (sum(group) / len(group) for group in by_step.values()):
             self.count += 1
             self.recent.append(value)
             if self.count <= _START:
@@ -80,6 +86,16 @@ class LossHistory:
         return self.count >= FLAT_AFTER - 2 * _START and not _differ(middle, last, share=0.02, errors=3)
 
     @property
+    def falling(self) -> bool:
+        """Whether the latest values, taken all together, go down: learning too slow for ``stalled`` to see."""
+        values = np.array(self.recent)
+        ramp = np.linspace(-0.5, 0.5, len(values))
+        with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
+            drop = -(ramp @ values) / (ramp @ ramp)
+            error = np.std(values + drop * ramp) / np.sqrt(ramp @ ramp)
+            return bool(drop > 4 * error and drop > 0.003 * abs(values.mean()))
+
+    @property
     def changes_sign(self) -> bool:
         return min(self.recent) < 0 < max(self.recent)
 
@@ -90,7 +106,7 @@ class LossHistory:
             value: The value.
             either_way: A rise is progress too, as for an accuracy.
         """
-        start = self.first[0] if self.repeats + _START > self.count else float(np.mean(self.first))
+        start = self.first[0] if self.repeats + _START > self.total else float(np.mean(self.first))
         best = min(self.lowest, value)
         if either_way and max(self.highest, value) - start > start - best:
             best = max(self.highest, value)

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from lightning_gradguard.checks.excuses import matrices
 from lightning_gradguard.checks.ledger import Ledger
+from lightning_gradguard.checks.rates import decayed_as_planned
 from lightning_gradguard.checks.stale_lines import StaleLines, at
 from lightning_gradguard.findings import Severity
 from lightning_gradguard.observe.observations import NO_GRADIENT, Mask, OptimizerState, Rate, Window
@@ -16,7 +18,9 @@ from lightning_gradguard.tracing.record import Trace
 
 CODE = "stale-weights"
 _REAL_GRADIENT = 1e-3
-_SHORTEST_SCHEDULE = 50
+# By hand, gradients may well be accumulated over 128 batches.
+_LONGEST_ACCUMULATION = 138
+_FIRST_EPOCH = 100
 
 
 class Inquiry:
@@ -24,6 +28,7 @@ class Inquiry:
 
     Attributes:
         explained: The parameters that ``symptoms`` has given a reason for. The others are to be asked about again.
+        pending: How many more batches a verdict on those would take.
     """
 
     def __init__(self, window: Window, ledger: Ledger, stale: Mask, patience: int, trace: Trace | None) -> None:
@@ -31,6 +36,7 @@ class Inquiry:
         self._window, self._ledger, self._patience = window, ledger, patience
         self._open = stale.copy()
         self.explained = np.zeros_like(stale)
+        self.pending = 0
 
     def symptoms(self) -> Iterator[Symptom]:
         yield from self._in_no_optimizer()
@@ -66,6 +72,14 @@ class Inquiry:
             cause=details.pop("cause", reason),
             **details,
         )
+
+    def _wait(self, mask: Mask, batches: float) -> bool:
+        """Put off the verdict if the parameters have not yet stood still for this long."""
+        remaining = int(batches - self._ledger["waiting"][mask & self._open].max(initial=0))
+        if remaining > 0 and (mask & self._open).any():
+            self._open &= ~mask
+            self.pending = max(self.pending, remaining)
+        return remaining > 0
 
     def _mask(self, indices: list[int]) -> Mask:
         mask = np.zeros_like(self._open)
@@ -146,15 +160,20 @@ class Inquiry:
                 hint="step the optimizer that `self.optimizers()` returns",
                 **at(wrong.stepped_at, "this steps an optimizer that holds other objects"),
             )
-        elif window.run.manual and ledger["waiting"][idle].max() < 3 * self._patience:
-            self._open &= ~idle  # by hand, gradients may be accumulated for long
-        else:
+            return
+        piling_up = bool(np.median(window.norms[-1][idle] / np.maximum(ledger["first_norm"][idle], 1e-30)) > 2.5)
+        # One of several optimizers may be waiting for its phase.
+        others_step = any(other.last_step is not None for other in window.optimizers)
+        longest = _LONGEST_ACCUMULATION if piling_up else 3 * self._patience * others_step
+        if not (window.run.manual and self._wait(idle, longest)):
             ever = optimizer.last_step is not None
+            name = f"`{optimizer.name}`"
+            if len(window.optimizers) > 1:
+                name += f" (optimizer {next(i for i, other in enumerate(window.optimizers) if other is optimizer)})"
             yield from self._claim(
                 idle,
-                # One of several optimizers may be waiting for its phase.
-                "warning" if ever or any(other.last_step is not None for other in window.optimizers) else "error",
-                f"`{optimizer.name}` is {'no longer' if ever else 'never'} stepped",
+                "warning" if others_step or piling_up else "error",
+                f"{name} is {'no longer' if ever else 'never'} stepped",
                 hint="call `optimizer.step()` after the backward pass"
                 if window.run.manual
                 else "an override of `optimizer_step` must call `optimizer.step(closure=optimizer_closure)`",
@@ -183,7 +202,10 @@ class Inquiry:
     def _without_rate(self, optimizer: OptimizerState, group: Mask, rate: Rate) -> Iterator[Symptom]:
         notes = []
         if optimizer.scheduler and optimizer.scheduler_steps == 0:
-            once_an_epoch = optimizer.scheduler_per_epoch and not self._window.run.manual
+            once_an_epoch = optimizer.scheduler_per_epoch
+            # A warm-up over epochs may start at zero.
+            if once_an_epoch and self._window.step - rate.since + 1 < _FIRST_EPOCH and self._wait(group, _FIRST_EPOCH):
+                return
             notes.append(f"`{optimizer.scheduler}` has not advanced" + " yet: it steps once an epoch" * once_an_epoch)
             hint = (
                 "under manual optimization, call `self.lr_schedulers().step()` yourself"
@@ -193,15 +215,20 @@ class Inquiry:
         else:
             hint = f"check the schedule of `{optimizer.scheduler}`" if optimizer.scheduler else "set a rate above zero"
         line = self._lines.rate(optimizer) if (group & self._open).any() else {}
+        planned = decayed_as_planned(rate, self._window.run.planned_steps)
         if rate.value == 0:
             others_train = any(other.value > 0 for state in self._window.optimizers for _, other in state.groups)
-            severity: Severity = "info" if others_train or _decayed_to_zero(rate) else "warning"
+            severity: Severity = "info" if others_train or planned else "warning"
             if rate.peak > 0:
                 notes.append(f"the rate went from {rate.recent[-2]:.3g} to zero at step {rate.since}")
             reason = "the learning rate is zero"
             yield from self._claim(
                 group, severity, reason, notes=notes, hint=hint, cause=f"zero rate, {severity}", **line
             )
+        elif rate.negligible_since is not None:
+            reason = f"the learning rate has fallen from {rate.peak:.3g} to {rate.value:.3g}"
+            severity = "info" if planned else "warning"
+            yield from self._claim(group, severity, reason, hint=hint, cause=f"fallen rate, {severity}", **line)
         elif rate.rising and self._window.step - rate.since < self._patience:
             self._open &= ~group  # a warm-up may yet reach a rate that shows
         elif notes and rate.value < rate.configured / 100:
@@ -209,8 +236,11 @@ class Inquiry:
             yield from self._claim(group, "warning", reason, notes=notes, hint=hint, cause="stuck rate", **line)
 
     def _overwritten(self) -> Iterator[Symptom]:
+        overwritten = (self._ledger["update_ratio"] > 0) & self._window.still
+        # A temperature or a scale that has learned its way to a clamp rests there.
+        self._open &= ~(overwritten & self._ledger.flag("has_moved") & ~matrices(self._window.parameters))
         yield from self._claim(
-            (self._ledger["update_ratio"] > 0) & self._window.still,
+            overwritten,
             "warning",
             "the weights are overwritten after each step",
             notes=["the optimizer changes them, but the next forward pass sees the old values"],
@@ -222,7 +252,7 @@ class Inquiry:
         window = self._window
         # A gradient that is mere rounding noise is no reason to move, and weights that once moved have converged.
         real = np.nan_to_num(window.relative_sizes).max(axis=0) > _REAL_GRADIENT
-        stale = self._open & real & ~self._ledger.flag("has_moved")
+        stale = self._open & real & (~self._ledger.flag("has_moved") | self._ledger.flag("coarse"))
         sizes = window.parameters.sizes
         most = 2 * sizes[stale].sum() > sizes[window.held & (window.norms > 0).any(axis=0)].sum()
         kinds = np.array([str(tensor.dtype).removeprefix("torch.") for tensor in window.parameters.tensors])
@@ -238,11 +268,3 @@ class Inquiry:
                 contained=not most,
                 **({} if half else self._lines.rate(self._lines.nearest_optimizer(stale))),
             )
-
-
-def _decayed_to_zero(rate: Rate) -> bool:
-    """Whether the last drop was in line with the one before, as at the end of a schedule."""
-    if len(rate.recent) < 3 or rate.since < _SHORTEST_SCHEDULE:
-        return False
-    before, last, _ = rate.recent
-    return last <= 3 * (before - last) or last < rate.peak / 100

@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_gradguard.checks.base import Check
 from lightning_gradguard.checks.ledger import Ledger
+from lightning_gradguard.checks.rates import warming_up
 from lightning_gradguard.checks.rebuilt_layers import RebuiltLayers
 from lightning_gradguard.checks.stale_reasons import CODE, Inquiry
-from lightning_gradguard.observe.observations import FROZEN, NO_GRADIENT, Mask, Run, Window
+from lightning_gradguard.names import parent
+from lightning_gradguard.observe.observations import FROZEN, Mask, Run, Window
+from lightning_gradguard.observe.parameters import Parameters
 from lightning_gradguard.settings import positive_int
 from lightning_gradguard.signals import Recovery, Signal
 from lightning_gradguard.tracing.record import Trace
 
 _ERASED_INSPECTIONS = 3
 _STUCK_SHARE = 1e-3
+_NOTHING = 1e-10
+_COARSE_SHARE = 0.15
+_REPLACEMENTS = 5
 
 
 class StaleWeights(Check):
@@ -49,42 +57,50 @@ class StaleWeights(Check):
         self._ledger = Ledger()
         self._trace: Trace | None = None
         self._rebuilt = RebuiltLayers()
-        self._batches = self._idle = 0
+        self._identities: dict[str, weakref.ref[Tensor]] = {}
+        self._names: list[str] = []
+        self._batches = self._idle = self._pending = 0
 
     @override
     def examine(self, window: Window) -> Iterator[Signal]:
         self._idle += window.idle
         self._trace = next((trace for trace in reversed(window.traces) if trace.passes), self._trace)
-        yield from self._rebuilt.examine(window)
-        if not len(window.norms):
-            return
         ledger = self._ledger
         ledger.align(window.parameters)
+        for symptom in self._rebuilt.examine(window):
+            ledger["reported"][np.isin(window.parameters.names, symptom.subjects)] = 1
+            yield symptom
+        if not len(window.norms):
+            return
         self._batches += int(window.spans.sum())
         fed = self._fed(window)
         self._count(window, fed)
 
         # Weight decay moves weights whose gradient was erased, and a rate stuck near zero lets them creep.
         erased, stuck = ledger["erased"] >= _ERASED_INSPECTIONS, _at_stuck_rate(window, 3 * self.patience)
-        learning = window.moved & ~ledger.flag("erased") & ~stuck
+        coarse = ledger["coarse"] >= 2 * self.patience
+        learning = window.moved & ~ledger.flag("erased") & ~stuck & ~ledger.flag("coarse")
         recovered = ledger.flag("reported") & (learning | (window.norms == FROZEN).all(axis=0))
         if recovered.any():
             ledger["reported"][recovered] = 0
             yield Recovery(CODE, window.parameters.select(recovered))
 
-        still = (window.still | window.final) & (ledger["waiting"] >= self.patience * (1 + ledger["has_moved"]))
-        still &= ledger.flag("proven_still")
+        wait = np.maximum(self.patience * (1 + ledger["has_moved"]), 2 * ledger["longest_wait"])
+        still = (window.still | window.final) & (ledger["waiting"] >= wait) & ledger.flag("proven_still")
+        replaced = (ledger["replacements"] >= _REPLACEMENTS) & (self._batches >= self.patience) & ~window.held
         erased &= ledger["erased_batches"] >= self.patience
-        due = (still | erased | stuck) & fed.any(axis=0) & ~ledger.flag("reported")
+        due = (still | erased | stuck | coarse | replaced) & fed.any(axis=0) & ~ledger.flag("reported")
         self._ask_for_trace(window)
+        self._pending = 0
         if due.any():
             inquiry = Inquiry(window, ledger, due, self.patience, self._trace)
             yield from inquiry.symptoms()
             ledger["reported"][inquiry.explained] = 1
+            self._pending = inquiry.pending
 
     @override
     def progress(self) -> tuple[int, int]:
-        return self._batches, self.patience
+        return self._batches, self._batches + self._pending if self._pending else self.patience
 
     @override
     def skipped(self) -> str:
@@ -120,16 +136,47 @@ class StaleWeights(Check):
 
     def _count(self, window: Window, fed: Mask) -> None:
         ledger = self._ledger
+        ledger["longest_wait"] = np.maximum(
+            ledger["longest_wait"], ledger["waiting"] * (window.moved & ~ledger.flag("reported"))
+        )
+        ledger["first_norm"] = np.where(window.moved | ~ledger.flag("waiting"), window.norms[0], ledger["first_norm"])
         ledger.extend_streak("waiting", window, holds=fed, breaks=np.broadcast_to(window.moved, fed.shape))
         ledger["has_moved"] = ledger.flag("has_moved") | window.moved
         ledger["was_held"] = ledger.flag("was_held") | window.held
         ledger["proven_still"] = (ledger.flag("proven_still") | window.still) & ~window.moved
         inspected = ~np.isnan(window.update_ratios)
-        lost = ((window.applied == 0) | (window.applied == NO_GRADIENT)) & fed.all(axis=0)
+        with np.errstate(invalid="ignore"):
+            lost = (window.applied < np.minimum(_NOTHING, 1e-6 * window.norms.min(axis=0))) & fed.all(axis=0)
+        lost &= window.applied != FROZEN
         ledger["erased"] = np.where(inspected, (ledger["erased"] + 1) * lost, ledger["erased"])
         ledger["erased_batches"] = (ledger["erased_batches"] + window.spans.sum()) * ledger.flag("erased")
         ledger["applied"][inspected] = window.applied[inspected]
         ledger["update_ratio"][inspected] = window.update_ratios[inspected]
+        self._count_coarse(window, fed)
+        self._count_replacements(window.parameters)
+
+    def _count_coarse(self, window: Window, fed: Mask) -> None:
+        """In half precision, elements near zero keep moving while all the others round back."""
+        ledger = self._ledger
+        ledger["fine"] = ledger.flag("fine") | (window.moved_share > _COARSE_SHARE)
+        ledger["coarse"] *= ~ledger.flag("fine")
+        suspects = ~ledger.flag("fine") & (window.moved_share >= 0) & fed.all(axis=0) & window.held
+        halves = [index for index in np.flatnonzero(suspects) if window.parameters.tensors[index].element_size() == 2]
+        if halves and not warming_up(window):
+            modules = window.run.modules()
+            for index in halves:
+                table = isinstance(modules.get(parent(window.parameters.names[index])), nn.Embedding | nn.EmbeddingBag)
+                ledger["coarse"][index] += 0 if table else window.spans.sum()
+
+    def _count_replacements(self, parameters: Parameters) -> None:
+        """A tensor that is another in every window cannot be compared with itself."""
+        replaced = np.zeros(len(parameters), dtype=bool)
+        if parameters.names is not self._names:
+            known, self._names = self._identities, parameters.names
+            named = list(zip(parameters.names, parameters.tensors, strict=True))
+            replaced[:] = [name in known and known[name]() is not tensor for name, tensor in named]
+            self._identities = {name: weakref.ref(tensor) for name, tensor in named}
+        self._ledger["replacements"] = (self._ledger["replacements"] + 1) * (replaced & parameters.registered)
 
 
 def _at_stuck_rate(window: Window, steps: int) -> Mask:
@@ -137,6 +184,8 @@ def _at_stuck_rate(window: Window, steps: int) -> Mask:
     stuck = np.zeros(len(window.parameters), dtype=bool)
     for optimizer in window.optimizers:
         for indices, rate in optimizer.groups:
-            if len(rate.recent) == 1 and 0 < rate.value <= _STUCK_SHARE * rate.configured:
+            # A warm-up over epochs is meant to stay at its first rate for a while.
+            share = _STUCK_SHARE / 5 if optimizer.scheduler_per_epoch else _STUCK_SHARE
+            if len(rate.recent) == 1 and 0 < rate.value <= share * rate.configured:
                 stuck[indices] = optimizer.scheduler_steps == 0 and window.step - rate.since >= steps
     return stuck

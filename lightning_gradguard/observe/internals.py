@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 from torchmetrics import Metric
 
 
@@ -58,3 +62,44 @@ def rejects_unused_parameters(trainer: Trainer) -> list[str] | None:
     if not isinstance(wrapper, DistributedDataParallel) or wrapper.find_unused_parameters or wrapper.static_graph:
         return None
     return list(wrapper.parameters_to_ignore)
+
+
+def pending_scale(optimizer: Optimizer) -> Tensor | None:
+    """The loss scale that a fused optimizer is about to divide its gradients by."""
+    scale = getattr(optimizer, "grad_scale", None)
+    return scale.reshape(()) if isinstance(scale, Tensor) else None
+
+
+def skips_overflows(optimizer: Optimizer) -> bool:
+    """Whether a scaler has told a fused optimizer to skip this step if a gradient is not finite."""
+    return getattr(optimizer, "found_inf", None) is not None
+
+
+def after_each_backward(parameters: Sequence[Tensor], callback: Callable[[], None], cleanup: ExitStack) -> None:
+    """Be told when a backward pass that reaches any of the parameters has ended."""
+    queued = False
+
+    def finish() -> None:
+        nonlocal queued
+        queued = False
+        callback()
+
+    def queue(_: Tensor) -> None:
+        nonlocal queued
+        if not queued:
+            queued = True
+            torch.autograd.Variable._execution_engine.queue_callback(finish)
+
+    for parameter in parameters:
+        if parameter.requires_grad and not is_lazy(parameter):
+            cleanup.callback(parameter.register_post_accumulate_grad_hook(queue).remove)
+
+
+def planned_steps(trainer: Trainer) -> int | None:
+    """None if training is open-ended, or if the limit is only a bound that something else is to cut short."""
+    if trainer.early_stopping_callback is not None or (
+        trainer.max_steps < 0 and trainer.max_epochs in (None, -1, 1000)
+    ):
+        return None
+    steps = trainer.estimated_stepping_batches
+    return int(steps) if 0 < steps < float("inf") else None

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from itertools import takewhile
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -46,6 +48,13 @@ class Run:
         manual: Whether it uses manual optimization.
         takes_histograms: Whether any logger would keep a histogram.
         monitor: Set by a check: the logged name or metric to put in ``Window.losses`` instead of the loss.
+        planned_steps: How long training is set to last, if that is known.
+        world_size: The number of ranks.
+        sharded: Whether parameters are split between them.
+        ends_on: Whether an error with this code would end the run.
+        drops_non_finite_updates: Set by a check: keep NaN and Inf out of the weights and buffers.
+        watches_leftovers: Set by a check: fill ``Window.survivals``.
+        inspects_next_update: Set by a check: ``Window.applied`` is to cover the next optimizer step.
         can_trace: Whether requests for traces are served.
         can_replay: Whether a batch may be run again to trace it.
     """
@@ -54,6 +63,13 @@ class Run:
     manual: bool = False
     takes_histograms: bool = False
     monitor: str | Metric | None = None
+    planned_steps: int | None = None
+    world_size: int = 1
+    sharded: bool = False
+    ends_on: Callable[[str], bool] = lambda code: False
+    drops_non_finite_updates: bool = False
+    watches_leftovers: bool = False
+    inspects_next_update: bool = False
     can_trace: bool = False
     can_replay: bool = False
     trace_request: TraceRequest | None = None
@@ -73,6 +89,10 @@ class Run:
         """Submodules by name; the root is ``""``. A wrapper gives way to the module that it wraps."""
         return {clean(name): module for name, module in self.module.named_modules()}
 
+    def own_classes(self) -> list[type]:
+        """The module's class and its bases, short of Lightning's."""
+        return list(takewhile(lambda kind: kind.__name__ != "LightningModule", type(self.module).__mro__))
+
     @property
     def compiled(self) -> bool:
         """Whether the module or a part of it went through ``torch.compile``."""
@@ -91,13 +111,17 @@ class Batch:
     Attributes:
         step: Its place on the axis of Lightning's logged scalars.
         data: What ``training_step`` receives.
+        earlier: The earlier batches of the same optimizer step, as far as they are kept.
         cleanup: Closed when the batch ends, however it ends.
+        on_loss: Each is called with the loss before every backward pass that Lightning runs.
     """
 
     run: Run
     step: int
     data: Any
+    earlier: Sequence[Any] = ()
     cleanup: ExitStack = field(default_factory=ExitStack)
+    on_loss: list[Callable[[Tensor], None]] = field(default_factory=list)
 
     @cached_property
     def size(self) -> int | None:
@@ -118,7 +142,10 @@ class Backward:
     Attributes:
         norms: One L2 norm per parameter, free of loss scaling, or ``NO_GRADIENT`` or ``FROZEN``.
         histograms: Counts the unscaled gradients of the parameters at the given indices.
-        trace: Gives a trace of this batch, deep if asked, if need be by a replay. It is for runs that are lost anyway.
+        traces: Gives traces of the batches in this step, the latest first, deep if asked, if need be by replays. It is
+            for runs that are lost anyway.
+        total_norm: The norm of all gradients together.
+        loss_scale: The scaler's factor, if there is one.
         crash: Says which error the missing gradients are about to cause, if any.
         ran: False if the loss has no graph, so that no backward pass could run.
     """
@@ -127,9 +154,39 @@ class Backward:
     parameters: Parameters
     norms: Floats
     histograms: Callable[[Sequence[int]], list[Histogram]]
-    trace: Callable[[bool], Trace | None]
+    traces: Callable[[bool], Iterator[Trace]]
+    total_norm: float = 0.0
+    loss_scale: float | None = None
     crash: str = ""
     ran: bool = True
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.total_norm)
+
+    def trace(self, deep: bool) -> Trace | None:
+        return next(self.traces(deep), None)
+
+
+@dataclass
+class Incident:
+    """What became of a NaN or Inf.
+
+    Attributes:
+        kind: An optimizer is about to apply it, it was discarded before that, or the step raised and may have met one.
+        norms: As ``Backward.norms``, before any clipping spread the NaN.
+        traces: As ``Backward.traces``.
+        window: The last window before it, if there was one.
+        dropped: The update will not happen.
+    """
+
+    kind: Literal["update", "discarded", "exception"]
+    batch: Batch
+    parameters: Parameters
+    norms: Floats
+    traces: Callable[[bool], Iterator[Trace]]
+    window: Window | None
+    dropped: bool = False
 
 
 @dataclass
@@ -141,12 +198,21 @@ class Rate:
         recent: The last three distinct values, the present one last.
         peak: The highest value so far.
         since: The step at which it took the present value.
+        negligible_since: The step since which it has been below a ten-thousandth of its peak, if it is.
     """
 
     configured: float
     recent: list[float]
     peak: float
     since: int
+    negligible_since: int | None = None
+
+    def change(self, value: float, step: int) -> None:
+        self.recent, self.peak, self.since = [*self.recent[-2:], value], max(self.peak, value), step
+        if value > self.peak * 1e-4:
+            self.negligible_since = None
+        elif self.negligible_since is None:
+            self.negligible_since = step
 
     @property
     def value(self) -> float:
@@ -204,10 +270,15 @@ class Window:
         losses: The loss of each batch that had one, or the monitored values.
         loss_steps: The step of each loss.
         loss_name: The logged name that the losses come from, if they were not returned.
+        passes: The most backward passes that a batch had.
         moved: The weights differ from those of the last window.
+        moved_share: The share of their elements that do, from a sample; NaN if unknown.
         still: The weights are proven identical to those of the last window.
         applied: The gradient norms as one optimizer step found them; NaN where no step was inspected.
         update_ratios: The size of that step's update relative to the weights, from a sample.
+        decaying: That update did little but pull the weights towards zero.
+        survivals: For how many optimizer steps in a row each gradient has not been cleared, if that is watched.
+        leftovers_used_at: Where the latest of those steps was made.
         traces: The traces that were taken.
         loss_scale: The scaler's factor, if there is one.
         final: Training has ended.
@@ -223,11 +294,16 @@ class Window:
     losses: Floats
     loss_steps: NDArray[np.int64]
     loss_name: str
+    passes: int
     moved: Mask
+    moved_share: Floats
     still: Mask
     applied: Floats
     update_ratios: Floats
+    decaying: Mask
     optimizers: list[OptimizerState]
+    survivals: Floats | None = None
+    leftovers_used_at: Stack = ()
     traces: Sequence[Trace] = ()
     loss_scale: float | None = None
     final: bool = False

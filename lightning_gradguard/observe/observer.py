@@ -2,31 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_gradguard.findings import GradGuardError
 from lightning_gradguard.names import clean
 from lightning_gradguard.observe import buckets, internals
 from lightning_gradguard.observe.losses import LossCollector
 from lightning_gradguard.observe.numerics import gradient_norms
-from lightning_gradguard.observe.observations import FROZEN, NO_GRADIENT, Backward, Batch, Floats, Mask, Run, Window
-from lightning_gradguard.observe.optimizers import Guarded, OptimizerWatch
+from lightning_gradguard.observe.observations import (
+    FROZEN,
+    NO_GRADIENT,
+    Backward,
+    Batch,
+    Floats,
+    Incident,
+    Run,
+    Window,
+)
+from lightning_gradguard.observe.optimizers import Guarded, OptimizerWatch, tensors_of
 from lightning_gradguard.observe.parameters import Parameters, realign
+from lightning_gradguard.observe.rescue import BufferBackup, drop_update
 from lightning_gradguard.observe.schedule import Schedule
 from lightning_gradguard.observe.tracer import Tracer
 from lightning_gradguard.observe.unregistered import find_unregistered
-from lightning_gradguard.observe.weights import Movement
+from lightning_gradguard.observe.weights import Movement, Moves
 from lightning_gradguard.signals import Histogram
 from lightning_gradguard.tracing.origins import Origins
 from lightning_gradguard.tracing.record import Trace
 
 _MAX_SEARCH_INTERVAL = 500
+_MAY_MEAN_NAN = re.compile(r"\b(nans?|inf|invalid values|between 0 and 1)\b|finite", re.IGNORECASE)
 _NO_GRAPH = "does not require grad"
 _UNUSED_UNDER_DDP = (
     "DDP expects a gradient for every parameter, and raises its error about unused ones at the next step"
@@ -40,7 +54,7 @@ class Observer:
         trainer: The running Trainer.
         run: What checks know of it.
         every_n_steps: How often gradients are read.
-        on_backward: Told of each reading.
+        listener: Told at once of each reading and incident.
         guarded: Runs the work that optimizers' hooks start.
         origins: Knows where optimizers and schedulers were built.
     """
@@ -50,23 +64,27 @@ class Observer:
         trainer: Trainer,
         run: Run,
         every_n_steps: int,
-        on_backward: Callable[[Backward], None],
+        listener: Callable[[Backward | Incident], None],
         guarded: Guarded,
         origins: Origins,
     ) -> None:
         self.run = run
+        run.planned_steps = internals.planned_steps(trainer)
         self.schedule = Schedule(every_n_steps)
         self.parameters = Parameters(run.module)
         self.step = internals.logging_step(trainer)
         self.tracer = Tracer(trainer, run)
         self._trainer = trainer
         self._overlooked_by_ddp = None if run.manual else internals.rejects_unused_parameters(trainer)
-        self._passes = 0
+        self._passes = self._readings = 0
         self._crashing = False
-        self._on_backward = on_backward
+        self._backup = BufferBackup(run.module)
+        self._non_finite: Floats | None = None
+        self.lost_at: int | None = None
+        self._listener, self._guarded = listener, guarded
         self._batch: Batch | None = None
         self._losses = LossCollector(trainer, run)
-        self._optimizers = OptimizerWatch(guarded, self._before_update, origins, run.manual)
+        self._optimizers = OptimizerWatch(run, guarded, self._before_update, origins)
         self._movement = Movement()
         self._unregistered: dict[str, Tensor] = {}
         self._next_search = 1
@@ -75,17 +93,26 @@ class Observer:
         self._row: Floats | None = None
         self._rows: list[tuple[int, int, Floats]] = []
         self._idle = 0
-        self._moved_and_still: tuple[Mask, Mask] | None = None
+        self._window: Window | None = None
+        self._moves: Moves | None = None
+        self._most_passes = 0
+        self._ever_hooked = self._backward_is_direct = False
 
     def begin_batch(self, data: Any) -> Batch:
         self.release()
         self.step = internals.logging_step(self._trainer)
+        continues_step = self.schedule.accumulating
         self.schedule.advance(self.step, internals.accumulates(self._trainer))
+        if self.run.drops_non_finite_updates and not continues_step:
+            self._backup.save(search=self.schedule.closing)
         batch = self._batch = Batch(self.run, self.step, data)
-        self._row, self._passes, self._crashing = None, 0, False
+        self._row, self._passes, self._readings, self._crashing = None, 0, 0, False
         # By hand, optimizers may step only on batches that are never read.
         may_inspect = self.schedule.reading or self.run.manual
         self._optimizers.watch(batch.cleanup, self._trainer.optimizers, self.step, may_inspect)
+        if self._backward_is_direct and self.schedule.reading:
+            # No gradient was found at any step, perhaps because it is cleared before.
+            internals.after_each_backward(self.parameters.tensors, partial(self._guarded, self._read), batch.cleanup)
         return batch
 
     def begin_trace(self, batch: Batch, index: int) -> None:
@@ -93,14 +120,26 @@ class Observer:
 
     def before_backward(self, loss: Tensor) -> None:
         self._passes += 1
+        self._ever_hooked, self._backward_is_direct = True, False
         self._losses.note_backward(loss, internals.loss_scale(self._trainer) if self.run.manual else None)
+        for callback in self._batch.on_loss if self._batch else ():
+            callback(loss)
         if not loss.requires_grad:
             self._no_graph(loss)
 
     def on_exception(self, exception: BaseException) -> None:
-        """A direct ``loss.backward()`` passes no hook on its way to this error."""
-        if isinstance(exception, RuntimeError) and _NO_GRAPH in str(exception) and not self._crashing:
+        if (
+            self._batch is None
+            or self._crashing
+            or not isinstance(exception, RuntimeError | ValueError | AssertionError)
+        ):
+            return
+        # A direct `loss.backward()` passes no hook on its way to this error.
+        if _NO_GRAPH in str(exception):
             self._no_graph(None)
+        elif _MAY_MEAN_NAN.search(str(exception)) and not isinstance(exception, GradGuardError):
+            norms = np.zeros(len(self.parameters))
+            self._listener(Incident("exception", self._batch, self.parameters, norms, self._traces_now, self._window))
 
     def after_backward(self) -> None:
         self._unread_backward = True
@@ -117,11 +156,18 @@ class Observer:
         if self._row is None and self.run.manual:
             self._read_if_any(self.parameters.tensors)
         self.release()
+        if self._non_finite is not None and self.run.drops_non_finite_updates:
+            self._backup.restore_spoiled()
+        if not self.schedule.accumulating:
+            self.tracer.end_step()
+            self._non_finite = None
+        self._most_passes = max(self._most_passes, self._passes or self._readings)
         self._losses.note_batch(self.step, outputs, self.schedule.closing)
         if not self.schedule.reading:
             self._unread_backward &= self._trainer.accumulate_grad_batches > 1
         elif self._row is None:
             self._idle += self.schedule.span
+            self._backward_is_direct |= self.run.manual and not self._ever_hooked
         self._keep_row()
         return batch
 
@@ -135,11 +181,11 @@ class Observer:
         self._keep_row()
         rows, self._rows = self._rows, []
         idle, self._idle = self._idle, 0
-        unknown = np.zeros(len(self.parameters), dtype=bool)
-        (moved, still), self._moved_and_still = self._moved_and_still or (unknown, unknown), None
+        moves, self._moves = self._moves or Moves.unknown(len(self.parameters)), None
+        passes, self._most_passes = self._most_passes, 0
         loss_steps, losses = self._losses.take()
-        applied, update_ratios = self._optimizers.take_inspections(self.parameters)
-        return Window(
+        applied, update_ratios, decaying = self._optimizers.take_inspections(self.parameters)
+        self._window = Window(
             run=self.run,
             step=self.step,
             parameters=self.parameters,
@@ -150,15 +196,21 @@ class Observer:
             losses=losses,
             loss_steps=loss_steps,
             loss_name=self._losses.name,
-            moved=moved,
-            still=still,
+            passes=passes,
+            moved=moves.moved,
+            moved_share=moves.share,
+            still=moves.still,
             applied=applied,
             update_ratios=update_ratios,
             optimizers=self._optimizers.states(self.parameters, self._trainer.lr_scheduler_configs),
+            decaying=decaying,
+            survivals=self._optimizers.leftovers.survivals(self.parameters) if self.run.watches_leftovers else None,
+            leftovers_used_at=self._optimizers.leftovers.stepped_at,
             traces=self.tracer.take(),
             loss_scale=self._loss_scale,
             final=final,
         )
+        return self._window
 
     def _keep_row(self) -> None:
         if self._row is not None:
@@ -168,11 +220,31 @@ class Observer:
     def _before_update(self, optimizer: Optimizer) -> bool:
         """A direct ``loss.backward()`` calls no hook of Lightning's, so its gradients first show here."""
         if self.run.manual:
-            tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
-            indices = [self.parameters.index[id(tensor)] for tensor in tensors if id(tensor) in self.parameters.index]
+            indices = self._indices(optimizer)
             if self._row is None or not (self._row[indices] >= 0).any():
                 self._read_if_any([self.parameters.tensors[index] for index in indices])
+        if self._non_finite is not None and not internals.skips_overflows(optimizer):
+            return self._non_finite_update(optimizer, self._non_finite)
         return self._row is not None or self._unread_backward or (self.run.manual and not self.schedule.reading)
+
+    def _non_finite_update(self, optimizer: Optimizer, norms: Floats) -> bool:
+        """See whether the module's own hooks, which run after ours, have dealt with a NaN."""
+        if self._batch is None or np.isfinite(norms[self._indices(optimizer)]).all():
+            return True
+        remains = not np.isfinite(gradient_norms(tensors_of(optimizer))[0]).all()
+        dropped = remains and self.run.drops_non_finite_updates
+        if dropped:
+            drop_update(optimizer)
+            self._backup.restore_spoiled()
+        elif remains and self.lost_at is None:
+            self.lost_at = self.step
+        kind: Literal["update", "discarded"] = "update" if remains else "discarded"
+        self._listener(Incident(kind, self._batch, self.parameters, norms, self._traces_now, self._window, dropped))
+        return False
+
+    def _indices(self, optimizer: Optimizer) -> list[int]:
+        index = self.parameters.index
+        return [index[id(tensor)] for tensor in tensors_of(optimizer) if id(tensor) in index]
 
     def _read_if_any(self, tensors: Sequence[Tensor]) -> None:
         if self.schedule.reading and any(tensor.grad is not None for tensor in tensors):
@@ -184,28 +256,36 @@ class Observer:
         if self._row is None and self.schedule.closing:
             self._refresh_parameters()
             # Taken here, these are the weights that the forward pass used, whatever overwrote them before it.
-            self._moved_and_still = self._movement.measure(self.parameters)
+            self._moves = self._movement.measure(self.parameters)
         scale = internals.loss_scale(self._trainer)
         norms, factor = gradient_norms(self.parameters.tensors, scale)
         self._loss_scale = None if scale is None else factor
         self._row = norms if self._row is None else np.maximum(self._row, norms)
         self._unread_backward = False
-        backward = Backward(self._batch, self.parameters, norms, self._histograms, self._trace_now)
+        self._readings += 1
+        total = math.hypot(*np.maximum(norms, 0).tolist())
+        if not math.isfinite(total):
+            self._non_finite = norms
+        elif total > 0:
+            self.lost_at = None
+        backward = Backward(
+            self._batch, self.parameters, norms, self._histograms, self._traces_now, total, self._loss_scale
+        )
         if self._overlooked_by_ddp is not None and (norms == NO_GRADIENT).any():
             unused = self.parameters.select((norms == NO_GRADIENT) & self.parameters.registered)
             backward.crash = _UNUSED_UNDER_DDP if set(unused) - set(map(clean, self._overlooked_by_ddp)) else ""
-        self._on_backward(backward)
+        self._listener(backward)
 
     def _no_graph(self, loss: Tensor | None) -> None:
         if self._batch is not None:
             self._crashing = True
             norms = np.array([NO_GRADIENT if tensor.requires_grad else FROZEN for tensor in self.parameters.tensors])
-            trace = partial(self._trace_now, loss=loss)
+            traces = partial(self._traces_now, loss=loss)
             crash = f'the loss has no graph, which is why torch raises "element 0 of tensors {_NO_GRAPH}"'
-            self._on_backward(Backward(self._batch, self.parameters, norms, lambda _: [], trace, crash, ran=False))
+            self._listener(Backward(self._batch, self.parameters, norms, lambda _: [], traces, crash=crash, ran=False))
 
-    def _trace_now(self, deep: bool, loss: Tensor | None = None) -> Trace | None:
-        return self.tracer.trace_now(self.step, self.parameters, max(self._passes, 1), deep, loss)
+    def _traces_now(self, deep: bool, loss: Tensor | None = None) -> Iterator[Trace]:
+        return self.tracer.traces_now(self.step, self.parameters, max(self._passes, 1), deep, loss)
 
     def _histograms(self, indices: Sequence[int]) -> list[Histogram]:
         named = ((self.parameters.names[index], self.parameters.tensors[index].grad) for index in indices)

@@ -17,8 +17,10 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from lightning_gradguard.observe import internals
+from lightning_gradguard.observe.leftovers import Leftovers
 from lightning_gradguard.observe.numerics import gradient_norms
-from lightning_gradguard.observe.observations import Floats, OptimizerState, Rate
+from lightning_gradguard.observe.observations import Floats, Mask, OptimizerState, Rate, Run
 from lightning_gradguard.observe.parameters import Parameters
 from lightning_gradguard.observe.weights import WeightSample
 from lightning_gradguard.source.frames import Stack, current_stack
@@ -43,21 +45,19 @@ class OptimizerWatch:
     """Notes each step and its rates, and inspects one step of each optimizer per window.
 
     Args:
+        run: The run.
         guarded: Runs the work of the hooks.
-        before_update: Told of an optimizer that is about to use its gradients; says whether any were computed.
+        before_update: Told of an optimizer that is about to use its gradients; says whether there are any to inspect.
         origins: Knows where optimizers and schedulers were built.
-        manual: Optimization is manual, so that a step may be the first sign of a backward pass.
     """
 
     def __init__(
-        self, guarded: Guarded, before_update: Callable[[Optimizer], bool], origins: Origins, manual: bool
+        self, run: Run, guarded: Guarded, before_update: Callable[[Optimizer], bool], origins: Origins
     ) -> None:
-        self._manual = manual
-        self._origins = origins
-        self._guarded = guarded
-        self._before_update = before_update
+        self.leftovers = Leftovers()
+        self._run, self._guarded, self._before_update, self._origins = run, guarded, before_update, origins
         self._records: WeakKeyDictionary[Optimizer, _Record] = WeakKeyDictionary()
-        self._inspected: dict[int, tuple[float, float]] = {}
+        self._inspected: dict[int, tuple[float, float, float]] = {}
         self._managed: Sequence[Optimizer] = ()
         self._thread = 0
         self._step = 0
@@ -67,22 +67,25 @@ class OptimizerWatch:
         """Watch until ``cleanup`` closes."""
         self._managed, self._step, self._may_inspect = managed, step, may_inspect
         self._thread = threading.get_ident()
-        cleanup.callback(register_optimizer_step_pre_hook(self._pre_hook).remove)
+        if may_inspect:
+            cleanup.callback(register_optimizer_step_pre_hook(self._pre_hook).remove)
         cleanup.callback(register_optimizer_step_post_hook(self._post_hook).remove)
+        if self._run.watches_leftovers:
+            self.leftovers.begin_batch(cleanup)
 
     def states(self, parameters: Parameters, schedulers: Sequence[Any]) -> list[OptimizerState]:
         """Describe the optimizers, given Lightning's scheduler configurations."""
         optimizers = dict.fromkeys([*self._managed, *self._records])
         return [self._state(optimizer, parameters, schedulers) for optimizer in optimizers]
 
-    def take_inspections(self, parameters: Parameters) -> tuple[Floats, Floats]:
-        """The gradient norms that the inspected steps found, and their update ratios."""
-        unknown = (math.nan, math.nan)
-        table = np.array([self._inspected.get(id(tensor), unknown) for tensor in parameters.tensors]).reshape(-1, 2)
+    def take_inspections(self, parameters: Parameters) -> tuple[Floats, Floats, Mask]:
+        """The gradient norms that the inspected steps found, their update ratios, and which were mere decay."""
+        unknown = (math.nan, math.nan, 0.0)
+        table = np.array([self._inspected.get(id(tensor), unknown) for tensor in parameters.tensors]).reshape(-1, 3)
         self._inspected = {}
         for record in self._records.values():
             record.inspect_next = True
-        return table[:, 0], table[:, 1]
+        return table[:, 0], table[:, 1], table[:, 2] > 0
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _pre_hook(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -91,9 +94,6 @@ class OptimizerWatch:
         closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
         if not callable(closure):
             self._guarded(self._gradients_ready, optimizer)
-            return None
-        record = self._records.get(optimizer)
-        if not self._manual and record is not None and not (record.inspect_next and self._may_inspect):
             return None
 
         # Lightning computes and clips the gradients inside the closure.
@@ -123,21 +123,30 @@ class OptimizerWatch:
     def _gradients_ready(self, optimizer: Optimizer) -> None:
         computed = self._before_update(optimizer)
         record = self._record(optimizer)
-        if computed and record.inspect_next and self._may_inspect:
-            record.inspect_next = False
-            tensors = [tensor for tensor in _tensors(optimizer) if tensor.requires_grad and not is_lazy(tensor)]
-            record.before = tensors, gradient_norms(tensors)[0], WeightSample(tensors)
+        if computed and (record.inspect_next or self._run.inspects_next_update):
+            record.inspect_next = self._run.inspects_next_update = False
+            tensors = [tensor for tensor in tensors_of(optimizer) if tensor.requires_grad and not is_lazy(tensor)]
+            record.before = (
+                tensors,
+                gradient_norms(tensors, internals.pending_scale(optimizer))[0],
+                WeightSample(tensors),
+            )
 
     def _stepped(self, optimizer: Optimizer) -> None:
         record = self._record(optimizer)
         record.last_step = self._step
+        if self._run.watches_leftovers:
+            self.leftovers.stepped(tensors_of(optimizer))
         self._note_rates(optimizer, record, read_tensors=record.before is not None)
         if record.before is not None:
             (tensors, norms, sample), record.before = record.before, None
-            ratios = WeightSample(tensors).change_since(sample)
-            for tensor, norm, ratio in zip(tensors, norms.tolist(), ratios.tolist(), strict=True):
+            after = WeightSample(tensors)
+            rows = np.column_stack([norms, after.change_since(sample), after.decayed_since(sample)]).tolist()
+            for tensor, (norm, ratio, decayed) in zip(tensors, rows, strict=True):
                 # Of two optimizers that share a parameter, the one that found a gradient counts.
-                self._inspected[id(tensor)] = max((norm, ratio), self._inspected.get(id(tensor), (-math.inf, 0.0)))
+                self._inspected[id(tensor)] = max(
+                    (norm, ratio, decayed), self._inspected.get(id(tensor), (-math.inf, 0.0, 0.0))
+                )
 
     def _note_rates(self, optimizer: Optimizer, record: _Record, read_tensors: bool) -> None:
         for index, group in enumerate(optimizer.param_groups):
@@ -148,7 +157,7 @@ class OptimizerWatch:
             elif value is not None and (read_tensors or not isinstance(value, Tensor)):
                 rate, value = record.rates[index], float(value)
                 if value != rate.value:
-                    rate.recent, rate.peak, rate.since = [*rate.recent[-2:], value], max(rate.peak, value), self._step
+                    rate.change(value, self._step)
 
     def _state(self, optimizer: Optimizer, parameters: Parameters, schedulers: Sequence[Any]) -> OptimizerState:
         record = self._record(optimizer)
@@ -176,9 +185,9 @@ class OptimizerWatch:
                 state.scheduler = type(config.scheduler).__name__
                 state.scheduler_built_at = self._origins.of(config.scheduler)
                 state.scheduler_steps = getattr(config.scheduler, "last_epoch", 0)
-                state.scheduler_per_epoch = config.interval == "epoch"
+                state.scheduler_per_epoch = config.interval == "epoch" and not self._run.manual
         return state
 
 
-def _tensors(optimizer: Optimizer) -> list[Tensor]:
+def tensors_of(optimizer: Optimizer) -> list[Tensor]:
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]

@@ -15,6 +15,7 @@ class Schedule:
 
     Attributes:
         batches: How many batches have begun.
+        accumulating: Whether the present batch has no optimizer step.
         reading: Whether the gradients of the present batch are read.
         closing: Whether the present batch ends a window.
         span: How many batches the present reading stands for.
@@ -25,11 +26,12 @@ class Schedule:
         self._last_reading = 0
         self._next_close = 1
         self.batches = 0
-        self.reading = self.closing = False
+        self.accumulating = self.reading = self.closing = False
         self.span = 1
 
     def advance(self, step: int, accumulating: bool) -> None:
         self.batches += 1
+        self.accumulating = accumulating
         self.reading = not accumulating and step % self._every_n_steps == 0
         self.closing = self.reading and self.batches >= self._next_close
         if self.reading:

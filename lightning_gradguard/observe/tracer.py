@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lightning_gradguard.observe.observations import Batch, Run
@@ -13,6 +16,8 @@ from lightning_gradguard.observe.replay import Beginning, replay
 from lightning_gradguard.tracing.mode import recording
 from lightning_gradguard.tracing.record import Trace
 from lightning_gradguard.tracing.recorder import Recorder
+
+_MAX_KEPT_BYTES = 64 * 2**20
 
 
 class Tracer:
@@ -26,7 +31,8 @@ class Tracer:
         self.error: Exception | None = None
         self._trainer, self._run = trainer, run
         self._recorder: Recorder | None = None
-        self._beginning: Beginning | None = None
+        self._beginnings: list[Beginning] = []
+        self._installed = ExitStack()
         self._finished: list[Trace] = []
 
     def begin_batch(self, batch: Batch, index: int, parameters: Parameters) -> None:
@@ -34,8 +40,11 @@ class Tracer:
         if not run.can_trace:
             return
         if run.can_replay:
-            self._beginning = Beginning.of(batch.data, index, self._trainer.strategy.root_device)
-            batch.cleanup.callback(setattr, self, "_beginning", None)
+            # Under accumulation the fault may lie in an earlier batch, but not at any price in memory.
+            if self._beginnings and len(self._beginnings) * _bytes_in(batch.data) > _MAX_KEPT_BYTES:
+                del self._beginnings[0]
+            batch.earlier = [beginning.data for beginning in self._beginnings]
+            self._beginnings.append(Beginning.of(batch.data, index, self._trainer.strategy.root_device))
         request = run.trace_request
         if request is None:
             return
@@ -47,12 +56,15 @@ class Tracer:
             return
         self._recorder = self._new_recorder(batch.data, batch.step, parameters, request.deep)
         batch.cleanup.callback(self._end_trace)
-        batch.cleanup.enter_context(recording(self._recorder))
+        self._installed.enter_context(recording(self._recorder))
 
-    def trace_now(
+    def end_step(self) -> None:
+        self._beginnings.clear()
+
+    def traces_now(
         self, step: int, parameters: Parameters, passes: int, deep: bool, loss: Tensor | None
-    ) -> Trace | None:
-        """A trace of the present batch: the one under way if it will do, or else a replay.
+    ) -> Iterator[Trace]:
+        """Traces of the step's batches, the latest first: the one under way if it will do, or else replays.
 
         Args:
             step: The step.
@@ -61,16 +73,18 @@ class Tracer:
             deep: Whether magnitudes are needed.
             loss: A loss whose backward pass is about to fail.
         """
-        recorder = self._recorder
-        if recorder is not None and (recorder.trace.deep or not deep):
+        beginnings, live = list(self._beginnings), self._recorder
+        if live is not None and live.trace.error is None and (live.trace.deep or not deep):
             if loss is not None:
-                recorder.note_loss(loss)
-        elif self._beginning is not None:
-            recorder = self._new_recorder(self._beginning.data, step, parameters, deep)
-            replay(self._trainer, self._beginning, recorder, passes)
-        else:
-            return None
-        return recorder.trace if recorder.trace.error is None else None
+                live.note_loss(loss)
+            del beginnings[-1:]
+            yield live.trace
+        for beginning in reversed(beginnings):
+            self._end_trace()  # two tracers at once would hide operations from each other
+            recorder = self._new_recorder(beginning.data, step, parameters, deep)
+            replay(self._trainer, beginning, recorder, passes)
+            if recorder.trace.error is None:
+                yield recorder.trace
 
     def take(self) -> list[Trace]:
         finished, self._finished = self._finished, []
@@ -83,8 +97,17 @@ class Tracer:
         return Recorder(self._run.module, dict(reversed(named.items())), data, step, deep)
 
     def _end_trace(self) -> None:
+        self._installed.close()
         recorder, self._recorder = self._recorder, None
         if recorder is not None and recorder.trace.error is not None:
             self.error, self._run.can_trace = recorder.trace.error, False
         elif recorder is not None:
             self._finished.append(recorder.trace)
+
+
+def _bytes_in(data: Any) -> int:
+    sizes: list[int] = []
+    apply_to_collection(
+        data, Tensor, lambda tensor: sizes.append(tensor.numel() * tensor.element_size()), allow_frozen=True
+    )
+    return sum(sizes) or _MAX_KEPT_BYTES

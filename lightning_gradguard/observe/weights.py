@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -12,6 +13,7 @@ from lightning_gradguard.observe.observations import Floats, Mask
 from lightning_gradguard.observe.parameters import Parameters
 
 _SAMPLE = 64
+_DECAY_COSINE = 0.7
 
 
 class WeightSample:
@@ -31,8 +33,30 @@ class WeightSample:
         size = np.maximum(before, after)
         return change / np.where(size > 0, size, 1)
 
+    def share_changed_since(self, earlier: WeightSample) -> Floats:
+        changed = np.bincount(self._owners, self._values != earlier._values, minlength=self._count)
+        return changed / np.maximum(np.bincount(self._owners, minlength=self._count), 1)
+
+    def decayed_since(self, earlier: WeightSample) -> Mask:
+        """Whether each tensor's change points mostly towards zero."""
+        if not np.array_equal(self._owners, earlier._owners):
+            return np.zeros(self._count, dtype=bool)
+        change = self._values - earlier._values
+        inwards = -np.bincount(self._owners, change * earlier._values, minlength=self._count)
+        return inwards > _DECAY_COSINE * self._norms(change) * self._norms(earlier._values)
+
     def _norms(self, values: Floats) -> Floats:
         return np.sqrt(np.bincount(self._owners, np.square(np.clip(values, -1e100, 1e100)), minlength=self._count))
+
+
+class Moves(NamedTuple):
+    moved: Mask
+    still: Mask
+    share: Floats
+
+    @classmethod
+    def unknown(cls, count: int) -> Moves:
+        return cls(np.zeros(count, dtype=bool), np.zeros(count, dtype=bool), np.full(count, np.nan))
 
 
 class Movement:
@@ -43,13 +67,15 @@ class Movement:
         self._sample = WeightSample([])
         self._checksums: dict[int, tuple[float, ...]] = {}
 
-    def measure(self, parameters: Parameters) -> tuple[Mask, Mask]:
-        """Which parameters are proven to have moved since the last call, and which to have stood still."""
+    def measure(self, parameters: Parameters) -> Moves:
+        """What is proven about each parameter since the last call."""
         present = np.flatnonzero(parameters.sizes > 0)
         earlier, self._sample = self._sample, WeightSample([parameters.tensors[index] for index in present])
-        change = np.full(len(parameters), np.nan)
+        change, share = np.full((2, len(parameters)), np.nan)
         if parameters is self._parameters:
             change[present] = self._sample.change_since(earlier)
+            if not np.isnan(change[present]).any():
+                share[present] = self._sample.share_changed_since(earlier)
         self._parameters = parameters
         moved, still = change > 0, change == 0
         # A sample misses the few rows of an embedding that a step touches, so it cannot prove stillness.
@@ -61,4 +87,4 @@ class Movement:
         for index in known.keys() & self._checksums.keys():
             still[index] = known[index] == self._checksums[index]
             moved[index] = not still[index]
-        return moved, still
+        return Moves(moved, still, share)

@@ -40,8 +40,10 @@ class Report:
     def headline(self) -> str:
         counts = Counter(finding.severity for finding in self.findings if finding.resolved_step is None)
         parts = [f"{counts[kind]} {kind}{'s' * (counts[kind] > 1)}" for kind in ("error", "warning") if counts[kind]]
+        resolved = sum(f.resolved_step is not None and f.severity != "info" for f in self.findings)
         batches = f"{self.batches} batch{'es' * (self.batches != 1)}"
-        return f"{' and '.join(parts) or 'no errors or warnings'} after {batches}"
+        standing = " and ".join(parts) or f"no {'open ' * bool(resolved)}errors or warnings"
+        return f"{standing} after {batches}" + f" ({resolved} resolved)" * bool(resolved)
 
 
 class Writer:

@@ -15,6 +15,8 @@ _DISTANCES = frozenset({"square", "pow", "abs", "mul"})
 _HINGES = frozenset({"relu", "clamp", "clamp_min", "clip"})
 _AT_CHANCE = 0.97
 _WORSE = 1.15
+# Far above it, the batch is likelier to be sorted, so that its targets say little about chance.
+_UNRELATED = 1.5
 _BETTER = 0.85
 _CONSTANT_PREDICTION = 0.05
 _CONSTANT_OUTPUT = 0.01
@@ -26,6 +28,8 @@ class Standing:
 
     Attributes:
         chance: Says that the loss is no better than chance, if so.
+        close: It is at chance in every traced batch, rather than worse.
+        at_margin: Chance is a margin.
         better: It is clearly better than chance.
         ignores_input: The outputs are nearly the same for all samples.
         broadcast: The shapes, if every prediction is compared with every target.
@@ -33,6 +37,8 @@ class Standing:
     """
 
     chance: str = ""
+    close: bool = False
+    at_margin: bool = False
     better: bool = False
     ignores_input: bool = False
     broadcast: str = ""
@@ -48,9 +54,17 @@ def standing(traces: Sequence[Trace], level: float) -> Standing:
         ratio = fmean(fit.error for _, fit in fits) / fmean(fit.chance for _, fit in fits)
         value, fit = max(fits, key=lambda pair: bool(pair[1].broadcast))
         subject = "it" if abs(level - fit.error) < level / 3 else "its main term"
+        if subject == "it" and 0.9 < ratio < _WORSE:
+            # A few batches are noisy; where the term is the whole loss, its level over many can tip the balance.
+            ratio = (
+                (ratio + 2 * level / fmean(fit.chance for _, fit in fits)) / 3
+                if len({fit.chance for _, fit in fits}) == 1
+                else ratio
+            )
         verb = "sits at" if ratio < _WORSE else "is worse than"
         return Standing(
-            chance=f"{subject} {verb} {fit.description}" if ratio >= _AT_CHANCE else "",
+            chance=f"{subject} {verb} {fit.description}" if _AT_CHANCE <= ratio < _UNRELATED else "",
+            close=all(_BETTER < fit.error / fit.chance < 1 / _BETTER for _, fit in fits) and ratio < _WORSE,
             better=ratio < _BETTER,
             ignores_input=max(fit.spread for _, fit in fits) < _CONSTANT_PREDICTION and ratio >= _BETTER,
             broadcast=fit.broadcast,
@@ -63,7 +77,14 @@ def standing(traces: Sequence[Trace], level: float) -> Standing:
             at_margin = (
                 f"it sits at the margin ({margin:.4g})" if _AT_CHANCE * margin <= level <= _WORSE * margin else ""
             )
-            return Standing(at_margin, level < _BETTER * margin, ignores_input, stack=term.site.stack)
+            return Standing(
+                at_margin,
+                bool(at_margin),
+                bool(at_margin),
+                level < _BETTER * margin,
+                ignores_input,
+                stack=term.site.stack,
+            )
     return Standing(ignores_input=ignores_input, stack=terms[0].site.stack if terms else ())
 
 

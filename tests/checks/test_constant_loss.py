@@ -1,6 +1,6 @@
 import pytest
 import torch
-from kit import Classifier, ManualClassifier, alerts, fit, loader, only, scheduled, watch
+from kit import Classifier, ManualClassifier, alerts, classification, fit, loader, only, optimized_by, scheduled, watch
 from torch import nn
 from torchmetrics.classification import MulticlassAccuracy
 
@@ -223,3 +223,35 @@ def test_a_late_collapse_to_chance_with_noise_is_found():
             return super().loss((x, torch.randint_like(y, 3) if self.global_step >= 150 else y))
 
     assert only(alerts(watch(ConstantLoss(), Model(), steps=600))).code == "constant-loss"
+
+
+def test_a_loss_that_only_learns_the_mean_of_its_targets_is_found():
+    class Model(Classifier):
+        def loss(self, batch):
+            return (self(batch[0])[:, :1] - batch[1]).square().mean()
+
+    x = torch.randn(3200, 8)
+    finding = only(alerts(watch(ConstantLoss(), Model(), steps=400, data=loader(x, 5 + x[:, 0], batch_size=64))))
+    assert "compare every prediction with every target" in finding.label
+
+
+def test_a_few_steps_of_a_long_accumulation_are_too_few_to_call_a_loss_flat():
+    assert watch(ConstantLoss(), Classifier(), steps=300, accumulate_grad_batches=30).findings == []
+
+
+def test_slow_but_steady_learning_is_quiet():
+    model = optimized_by(lambda parameters: torch.optim.SGD(parameters, lr=2e-3))
+    assert alerts(watch(ConstantLoss(), model, steps=200, data=classification(rows=512, batch_size=256))) == []
+
+
+def test_a_flat_loss_that_is_not_judged_is_not_passed(capsys):
+    noise = loader(torch.randn(3200, 8), torch.randint(3, (3200,)))
+    assert watch(ConstantLoss(), scheduled(lambda step: (step + 1) / 4000), steps=160, data=noise).findings == []
+    assert "skipped (the loss is flat, but the learning rate is still warming up)" in capsys.readouterr().err
+
+
+def test_a_warm_up_over_steps_that_advances_by_epochs_is_named():
+    finding = only(
+        alerts(watch(ConstantLoss(), scheduled(lambda step: (step + 1) / 4000, interval="epoch"), steps=160))
+    )
+    assert '"interval": "step"' in finding.hint

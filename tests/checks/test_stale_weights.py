@@ -201,3 +201,60 @@ def test_a_stale_layer_is_found_with_lbfgs():
     model = Classifier()
     model.configure_optimizers = lambda: torch.optim.LBFGS(model.head.parameters(), lr=0.1, max_iter=3)
     assert only(alerts(watch(GradGuard(), model))).subjects == ENCODER
+
+
+@pytest.mark.parametrize("every", [64, 128])
+def test_a_long_accumulation_by_hand_is_quiet(every):
+    class Model(ManualClassifier):
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.loss(batch))
+            if self.trainer.fit_loop.total_batch_idx % every == every - 1:
+                self.optimizers().step()
+                self.optimizers().zero_grad()
+
+    assert alerts(watch(StaleWeights(), Model(), steps=400)) == []
+
+
+def test_a_warm_up_over_short_epochs_may_start_at_zero():
+    assert alerts(watch(GradGuard(), scheduled(lambda epoch: min(1, epoch / 3), interval="epoch"), steps=200)) == []
+
+
+def test_a_rate_that_collapses_without_reaching_zero_is_found():
+    assert_stale(scheduled(lambda step: 1 if step < 100 else 1e-13), "has fallen from", steps=260)
+
+
+def test_a_schedule_that_ends_far_too_soon_is_a_warning():
+    model = scheduled(lambda step: max(0, 1 - step / 60))
+    assert_stale(model, "learning rate is zero", steps=160, max_steps=5000)
+
+
+def test_a_gradient_clipped_to_almost_nothing_is_found():
+    assert_stale(Classifier(), "clipped to nothing", gradient_clip_val=1e-14)
+
+
+def test_a_gradient_cleared_after_a_direct_backward_is_found():
+    class Model(ManualClassifier):
+        def training_step(self, batch, batch_idx):
+            self.loss(batch).backward()
+            self.optimizers().zero_grad()
+            self.optimizers().step()
+
+    assert_stale(Model(), "cleared before")
+
+
+def test_bfloat16_weights_of_which_only_the_smallest_move_are_found():
+    model = optimized_by(lambda parameters: torch.optim.AdamW(parameters, lr=1e-5))
+    finding = only(alerts(watch(StaleWeights(), model, steps=100, precision="bf16-true")))
+    assert "rounding in bfloat16" in finding.message
+    assert "encoder.0.weight" in finding.subjects
+
+
+def test_a_parameter_that_is_wrapped_anew_on_every_step_is_found():
+    class Model(Classifier):
+        def forward(self, x):
+            self.head.weight = nn.Parameter(nn.functional.normalize(self.head.weight.data))
+            return super().forward(x)
+
+    finding = only(alerts(watch(StaleWeights(), Model())))
+    assert finding.subjects == ("head.weight",)
+    assert "holds other objects" in finding.message

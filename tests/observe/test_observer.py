@@ -26,7 +26,7 @@ class Recorder(Check):
 
 def observe(model, steps=12, every_n_steps=1, **arguments):
     recorder = Recorder()
-    guard = GradGuard(extra_checks=[recorder], every_n_steps=every_n_steps)
+    guard = GradGuard(extra_checks=[recorder], every_n_steps=every_n_steps, gradient_scale=False)
     fit(model, guard, steps=steps, **arguments)
     assert [str(finding) for finding in guard.findings] == []
     return recorder

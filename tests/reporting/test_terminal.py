@@ -109,7 +109,7 @@ def test_the_summary_follows_an_exception_and_leaves_it_alone(printed):
 
     with pytest.raises(ZeroDivisionError):
         fit(Model(), GradGuard())
-    assert printed().count("MissingGradients  too few steps (12 of 50)") == 1
+    assert " ".join(printed().split()).count("MissingGradients too few steps (12 of 50)") == 1
 
 
 INTERRUPTED = """

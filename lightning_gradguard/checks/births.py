@@ -1,0 +1,97 @@
+"""Puts the origin of a NaN into words."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass
+
+from torch import Tensor
+
+from lightning_gradguard import names
+from lightning_gradguard.checks.stale_lines import Place, StaleLines, at
+from lightning_gradguard.observe.observations import Batch, Window
+from lightning_gradguard.source.locate import locate_function
+from lightning_gradguard.tracing.nonfinite import Birth
+
+_HINTS = (
+    (r"^exp", "subtract the maximum first, or use `logsumexp`, `softmax` or `softplus`"),
+    (r"^log(2|10|1p|it)?_?$", "use `log_softmax` or `logsigmoid`, or keep the argument above zero with a clamp"),
+    (r"^(r?sqrt|pow|std|norm|linalg)", "keep the argument away from zero and below, with a small epsilon or a clamp"),
+    (r"^(a|arc)(cos|sin|tanh)", "clamp the argument to just inside (-1, 1)"),
+    (r"^(true)?div|^reciprocal|^mean", "guard against a denominator of zero, and against an empty selection"),
+)
+
+
+@dataclass(frozen=True)
+class Account:
+    """What was born where. ``what`` can be the subject of a sentence."""
+
+    what: str
+    hint: str
+    place: Place = field(default_factory=dict)
+    notes: Sequence[str] = ()
+    may_be_divergence: bool = False
+
+
+def account_of(birth: Birth | None, batch: Batch | None, window: Window | None = None) -> Account:
+    kind = "a NaN or Inf" if birth is None else "a NaN" if birth.is_nan else "an Inf"
+    if birth is None or birth.place == "batch":
+        batches = [batch.data, *batch.earlier] if batch else []
+        bad = list(dict.fromkeys(path for data in batches for path in _bad_fields(data, "batch")))
+        if bad or birth is not None:
+            where = f" ({names.listing(bad)})" if bad else ""
+            return Account(f"{kind} from the batch{where}", "clean the data, or mask it before it enters the model")
+        return Account(kind, "`torch.autograd.detect_anomaly()` can show the operation", may_be_divergence=True)
+    value = birth.value
+    if birth.place == "weights":
+        if not value.real:
+            return Account(f"{kind} from a buffer or another stored tensor", "check where the model's state is updated")
+        place = (
+            StaleLines(window, None).optimizer(window.optimizers[0], "this optimizer updates them") if window else {}
+        )
+        hint = "check the initial weights, the learning rate, and an optimizer's `eps`, which float16 rounds to zero"
+        return Account(f"{kind} that was already in the weights", hint, place, may_be_divergence=True)
+    hint = next((text for pattern, text in _HINTS if re.search(pattern, value.name)), "")
+    notes = [f"the operation runs in `{value.site.module}`"] if value.site.module else []
+    if birth.masked:
+        label = f"`{value.name}` turns a mask's infinity into NaN"
+        hint = "make sure that no row is masked entirely, and that no masked value is multiplied by zero"
+        return Account(f"{kind} from the forward pass", hint, at(value.site.stack, label), notes)
+    if birth.place == "forward":
+        place = at(value.site.stack, f"`{value.name}` gives {kind} from finite inputs")
+        generic = "check the range of its inputs"
+        return Account(f"{kind} from the forward pass", hint or generic, place, notes, may_be_divergence=True)
+    place = at(value.site.stack, f"the derivative of `{value.name}` is not finite here")
+    if birth.backward is not None:
+        place = {"location": locate_function(birth.backward), "label": f"this gives {kind} from a finite gradient"}
+    if value.largest != value.largest:
+        notes.append("its result has NaNs too; `where` or a mask keeps them out of the loss, but not of the gradient")
+        hint = "make the input safe before the operation, not the output after it"
+    hint = hint or "keep its input away from the point where the slope is infinite"
+    return Account(f"{kind} from the backward pass", hint, place, notes, may_be_divergence=True)
+
+
+def divergence(account: Account, growth: float, window: Window) -> Account:
+    """The operation that overflowed first is only the messenger."""
+    notes = [f"the gradient norm had grown by a factor of {growth:.0e}"]
+    if account.place.get("location"):
+        notes.append(f"the first operation to fail is at {account.place['location']}")
+    place = StaleLines(window, None).optimizer(next(iter(window.optimizers), None), "its steps are too large")
+    return Account("an overflow from divergence", "lower the learning rate, or set `gradient_clip_val`", place, notes)
+
+
+def _bad_fields(data: object, path: str) -> Iterator[str]:
+    if isinstance(data, Tensor):
+        values = data.coalesce().values() if data.is_sparse else data
+        if not bool(values.isfinite().all()):
+            yield path
+    elif isinstance(data, Mapping):
+        for key, item in data.items():
+            yield from _bad_fields(item, f"{path}[{key!r}]")
+    elif is_dataclass(data) or hasattr(data, "_fields"):
+        for name in [part.name for part in fields(data)] if is_dataclass(data) else data._fields:
+            yield from _bad_fields(getattr(data, name), f"{path}.{name}")
+    elif isinstance(data, list | tuple):
+        for index, item in enumerate(data):
+            yield from _bad_fields(item, f"{path}[{index}]")

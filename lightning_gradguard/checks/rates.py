@@ -1,0 +1,40 @@
+"""What the course of a learning rate says."""
+
+from __future__ import annotations
+
+from lightning_gradguard.observe.observations import OptimizerState, Rate, Window
+
+_AFTER_WARM_UP = 40
+_AFTER_JUMP = 120
+_SHORTEST_SCHEDULE = 50
+
+
+def warming_up(window: Window) -> bool:
+    """Whether a rate is on its way up, or got there too recently for the loss to show it."""
+    for optimizer in window.optimizers:
+        for _, rate in optimizer.groups:
+            if crawls(optimizer, rate):
+                continue
+            jumped = rate.rising and rate.value > 3 * rate.recent[-2]
+            if rate.rising and window.step - rate.since < (_AFTER_JUMP if jumped else _AFTER_WARM_UP):
+                return True
+            early = rate.rising or optimizer.scheduler_steps == 0
+            if optimizer.scheduler_per_epoch and early and rate.value < 0.99 * rate.configured:
+                return True
+    return False
+
+
+def crawls(optimizer: OptimizerState, rate: Rate) -> bool:
+    """A warm-up that was written for steps and is advanced once an epoch."""
+    slow = optimizer.scheduler_per_epoch and optimizer.scheduler_steps >= 2 and rate.rising
+    return slow and rate.value <= rate.configured * optimizer.scheduler_steps / 200
+
+
+def decayed_as_planned(rate: Rate, planned_steps: int | None) -> bool:
+    """Whether a rate came to nothing gradually, and not far ahead of the end of training."""
+    if len(rate.recent) < 3 or rate.negligible_since is None:
+        return False
+    if rate.negligible_since < max(_SHORTEST_SCHEDULE, (planned_steps or 0) / 5):
+        return False
+    before, last, now = rate.recent
+    return last <= 3 * (before - last) or last < rate.peak / 100 or now > last / 1000

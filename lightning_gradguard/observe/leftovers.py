@@ -1,0 +1,82 @@
+"""Tells whether a gradient that an optimizer has used is still there when the next one is added to it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from lightning_gradguard.observe.numerics import fetch, stored_values
+from lightning_gradguard.observe.observations import Floats
+from lightning_gradguard.observe.parameters import Parameters
+from lightning_gradguard.source.frames import Stack, current_stack
+
+_REST = 100
+
+
+@dataclass
+class _Watched:
+    parameter: Tensor
+    gradient: weakref.ref[Tensor]
+    persists: bool = False
+    rest: int = 0
+    survivals: int = 0
+    was_nonzero: list[Tensor] = field(default_factory=list)
+
+
+class Leftovers:
+    """Most loops set gradients to None, which costs nothing to see. Only a tensor that persists is looked into.
+
+    Attributes:
+        stepped_at: Where an optimizer last used a leftover gradient.
+    """
+
+    def __init__(self) -> None:
+        self.stepped_at: Stack = ()
+        self._watched: dict[int, _Watched] = {}
+
+    def begin_batch(self, cleanup: ExitStack) -> None:
+        for watched in self._watched.values():
+            if watched.persists and not watched.rest and watched.parameter.requires_grad:
+                # A hook on the tensor also sees a direct `loss.backward()`, and runs before the gradient is added.
+                cleanup.callback(watched.parameter.register_hook(partial(_look, watched)).remove)
+
+    def stepped(self, parameters: Sequence[Tensor]) -> None:
+        looked_at = []
+        for parameter in parameters:
+            gradient, watched = parameter.grad, self._watched.get(id(parameter))
+            if gradient is None:
+                self._watched.pop(id(parameter), None)
+            elif watched is None or watched.gradient() is not gradient:
+                self._watched[id(parameter)] = _Watched(parameter, weakref.ref(gradient))
+            else:
+                watched.persists, watched.rest = True, max(0, watched.rest - 1)
+                looked_at += [watched] if watched.was_nonzero else []
+        answers = iter(fetch([flag for watched in looked_at for flag in watched.was_nonzero]).tolist())
+        for watched in looked_at:
+            # With two optimizers, another's backward pass may come before this one's `zero_grad`.
+            survived = min([next(answers) for _ in watched.was_nonzero])
+            watched.was_nonzero = []
+            watched.survivals = watched.survivals + 1 if survived else 0
+            watched.rest = 0 if survived else _REST
+        if any(watched.survivals for watched in looked_at):
+            self.stepped_at = current_stack()
+
+    def survivals(self, parameters: Parameters) -> Floats:
+        """For how many optimizer steps in a row each gradient has survived."""
+        self._watched = {key: watched for key, watched in self._watched.items() if key in parameters.index}
+        counts = np.zeros(len(parameters))
+        for key, watched in self._watched.items():
+            counts[parameters.index[key]] = watched.survivals
+        return counts
+
+
+def _look(watched: _Watched, incoming: Tensor) -> None:
+    gradient = watched.parameter.grad
+    if gradient is not None:
+        watched.was_nonzero = [*watched.was_nonzero[-63:], stored_values(gradient.detach()).any()]

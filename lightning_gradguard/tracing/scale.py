@@ -1,0 +1,64 @@
+"""Follows the size of a gradient from the loss to a parameter."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from lightning_gradguard.tracing.record import BATCH, Node, Trace, Value
+from lightning_gradguard.tracing.terms import Terms
+
+
+@dataclass(frozen=True)
+class Shrinkage:
+    """The kind of operation that costs a gradient most of its size.
+
+    Attributes:
+        value: The result of the worst operation of that kind.
+        count: How many of them lie on the way.
+        digits: The powers of ten that they take together.
+        gradual: No single operation takes half of all that is lost.
+    """
+
+    value: Value
+    count: int
+    digits: float
+    gradual: bool
+
+
+def shrinkage(trace: Trace, parameter: int) -> Shrinkage | None:
+    """Walk from a parameter to the loss along the largest gradients."""
+    for backward in trace.passes:
+        strongest: dict[Node, tuple[float, Node]] = {}
+        for node in backward.nodes:
+            for edge, size in zip(node.edges, node.outgoing, strict=False):
+                if edge is not None and size and size > strongest.get(edge[0], (0.0, node))[0]:
+                    strongest[edge[0]] = size, node
+        node_on_way = next((node for node in backward.nodes if node.parameter == parameter), None)
+        in_loss = Terms(backward.loss).members
+        lost: dict[Value, float] = {}
+        while node_on_way in strongest:
+            size, node_on_way = strongest[node_on_way]
+            incoming, value = max((s or 0.0 for s in node_on_way.incoming), default=0.0), node_on_way.value
+            if value is not None and 0 < incoming < math.inf and size < math.inf and value not in in_loss:
+                lost[value] = lost.get(value, 0.0) + math.log10(incoming / size)
+        by_kind: dict[str, float] = {}
+        for value, digits in lost.items():
+            by_kind[value.name] = by_kind.get(value.name, 0.0) + digits
+        if by_kind:
+            kind = max(by_kind, key=by_kind.__getitem__)
+            worst = max((value for value in lost if value.name == kind), key=lost.__getitem__)
+            count = Counter(value.name for value in lost)[kind]
+            return Shrinkage(worst, count, by_kind[kind], gradual=2 * max(lost.values()) < sum(lost.values()))
+    return None
+
+
+def first_large_input(trace: Trace, limit: float) -> tuple[Value, Value] | None:
+    """The first layer that is fed values above a limit, and those values."""
+    for value in trace.values:
+        if any(source.state and source.real for source in value.inputs):
+            for source in value.inputs:
+                if source.smooth and source.flow & BATCH and limit < (source.largest or 0) < math.inf:
+                    return value, source
+    return None

@@ -1,0 +1,89 @@
+import pytest
+import torch
+from kit import Classifier, ManualClassifier, alerts, fit, marked_line, only
+
+from lightning_gradguard import GradGuard, UnclearedGradients
+
+
+def findings(model, steps=40):
+    check = UnclearedGradients()
+    fit(model, check, steps=steps)
+    return alerts(check)
+
+
+@pytest.mark.parametrize("direct", [False, True])
+@pytest.mark.parametrize("every", [1, 3])
+def test_a_forgotten_zero_grad_is_found_at_the_step(direct, every):
+    class Model(ManualClassifier):
+        def training_step(self, batch, batch_idx):
+            (torch.Tensor.backward if direct else self.manual_backward)(self.loss(batch))
+            if batch_idx % every == every - 1:
+                self.optimizers().step()  # here
+
+    finding = only(findings(Model()))
+    assert (finding.code, finding.location.line, len(finding.subjects)) == ("uncleared-gradient", marked_line(Model), 4)
+
+
+def test_clearing_only_a_part_names_the_rest():
+    class Model(ManualClassifier):
+        def training_step(self, batch, batch_idx):
+            self.encoder.zero_grad()
+            self.manual_backward(self.loss(batch))
+            self.optimizers().step()
+
+    assert only(findings(Model())).subjects == ("head.weight", "head.bias")
+
+
+def test_clearing_once_an_epoch_is_one_finding_at_that_line():
+    class Model(ManualClassifier):
+        def on_train_epoch_start(self):
+            self.optimizers().zero_grad()  # here
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.loss(batch))
+            self.optimizers().step()
+
+    assert only(findings(Model(), steps=130)).location.line == marked_line(Model)
+
+
+def test_an_override_that_clears_nothing_is_found_under_automatic_optimization():
+    class Model(Classifier):
+        def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
+            pass
+
+    assert only(findings(Model())).code == "uncleared-gradient"
+
+
+@pytest.mark.parametrize("every", [1, 4])
+@pytest.mark.parametrize("how", ["none", "zero", "data"])
+def test_each_way_of_clearing_is_quiet_with_or_without_accumulation(how, every):
+    class Model(ManualClassifier):
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.loss(batch))
+            if batch_idx % every == every - 1:
+                self.optimizers().step()
+                for parameter in self.parameters() if how == "data" else ():
+                    parameter.grad.data.zero_()
+                if how != "data":
+                    self.optimizers().zero_grad(set_to_none=how == "none")
+
+    assert findings(Model(), steps=60) == []
+
+
+def test_a_gradient_that_another_players_pass_adds_to_before_it_is_cleared_is_quiet():
+    class Model(ManualClassifier):
+        def configure_optimizers(self):
+            return [torch.optim.Adam(part.parameters()) for part in (self.encoder, self.head)]
+
+        def training_step(self, batch, batch_idx):
+            for optimizer in self.optimizers():
+                optimizer.zero_grad(set_to_none=False)
+                self.manual_backward(self.loss(batch))
+                optimizer.step()
+
+    assert findings(Model()) == []
+
+
+def test_automatic_optimization_is_skipped_with_the_reason(capsys):
+    fit(Classifier(), GradGuard(), steps=3)
+    assert "skipped (Lightning clears the gradients itself)" in capsys.readouterr().err
