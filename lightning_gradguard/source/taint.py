@@ -36,7 +36,7 @@ def may_flow(source: Stack, destination: Stack, spent: frozenset[Frame]) -> bool
             return True
         if frame is inner[-1] and reader and frame.code is reader[-1].code:
             origin, target = _expression(frame), _expression(reader[-1])
-            return _reads(target, tainted, closed) or origin in _walk(target, closed)
+            return _reads(target, tainted, closed) or _holds(target, origin, closed)
         if _RETURNED not in tainted and not frame.code.co_name.startswith("<"):
             return False
         if frame.code.co_name.startswith("<") and reader and _reads(_expression(reader[-1]), tainted, closed):
@@ -59,7 +59,7 @@ def _tainted_by(frame: Frame, closed: frozenset[ast.AST]) -> frozenset[str]:
     while True:
         count = len(tainted)
         for node, value, targets in transfers:
-            if node is origin or _reads(value, tainted, closed) or origin in _walk(value, closed):
+            if node is origin or _reads(value, tainted, closed) or _holds(value, origin, closed):
                 tainted |= targets
         if len(tainted) == count:
             return frozenset(tainted)
@@ -91,6 +91,10 @@ def _written(target: ast.AST) -> set[str]:
 
 def _reads(expression: ast.AST | None, names: Set[str], closed: Set[ast.AST]) -> bool:
     return bool(names) and any(_name(node) in names for node in _walk(expression, closed))
+
+
+def _holds(expression: ast.AST | None, part: ast.AST | None, closed: Set[ast.AST]) -> bool:
+    return any(node is part for node in _walk(expression, closed))
 
 
 def _walk(node: ast.AST | None, closed: Set[ast.AST]) -> Iterator[ast.AST]:

@@ -40,7 +40,9 @@ def spread_of(output: Tensor) -> float | None:
     # An odd stride does not fall in step with the channels.
     rows = rows[:, :: rows.shape[1] // _SAMPLED_COLUMNS | 1].float()
     size = float(rows.square().mean().sqrt())
-    return float(rows.var(dim=0).mean().sqrt()) / size if size > 0 else 0.0
+    return (
+        float(torch.dist(rows, rows.mean(dim=0))) / math.sqrt(rows.numel() - rows.shape[1]) / size if size > 0 else 0.0
+    )
 
 
 def _classification(name: str, scores: Tensor, labels: Tensor, ignored: int) -> Fit | None:

@@ -18,10 +18,13 @@ _ATTENTION_NOISE = 1e6
 _ATTENTION = re.compile("softmax|attention")
 _FLATTENING = re.compile("norm|^(sigmoid|tanh)_?$")
 _PRODUCTS = re.compile(r"^(mul_?|linear|bilinear|matmul|b?mm|addmm|einsum|conv.*|dropout.*)$")
-_DEADENING = re.compile("relu|threshold|clamp|clip")
+_DEADENING = re.compile("relu|threshold|clamp|clip|^sub_?$")
+_SHIFTS = re.compile("^(Add|Sub|Expand|Repeat)Backward")
+_SHIFT_INVARIANT = re.compile("softmax|cross_entropy|_norm$")
 _JOINS = re.compile("^(Cat|Stack|CopySlices|IndexPut)")
 _VIEWS = re.compile("^(View|Reshape|UnsafeView|Clone|ToCopy|Permute|Transpose|Squeeze|Unsqueeze|Cat|Stack|CopySlices)")
 _SATURATED = "bring its input back into range: check the initial values, the scale of the data and the learning rate"
+_CANCELLED = "the gradients of two ways cancel exactly here", "check that the two operands are not the same value"
 _REASONS = (
     (
         r"^(relu6?|threshold)_?$",
@@ -29,11 +32,11 @@ _REASONS = (
         "check the biases and the learning rate, or use `LeakyReLU`",
     ),
     (
-        r"^(clamp|clip|hardtanh|hardsigmoid|minimum|maximum)",
+        r"^(clamp|clip|hardtanh|hardsigmoid|minimum|maximum|min$|max$)",
         "saturated clamp: every input is outside its range",
         _SATURATED,
     ),
-    (r"^(sigmoid|tanh|exp|softplus)_?$", "`{name}` is saturated", _SATURATED),
+    (r"^(sigmoid|tanh|exp|softplus|gelu|silu|elu|mish|hardswish)_?$", "`{name}` is saturated", _SATURATED),
     (
         r"^(round|floor|ceil|trunc|sign|sgn|heaviside|floordiv|div)",
         "`{name}` is flat between its steps",
@@ -60,6 +63,8 @@ _REASONS = (
         "check which dimensions are normalised",
     ),
     (r"^(setitem|fill|copy|zero|index_put|index_fill)_$", "this overwrites the value", "write to a copy, or add to it"),
+    (r"^nan_to_num", "every value is NaN or infinite, and is replaced", "find where they stop being finite"),
+    (r"^sub_?$", *_CANCELLED),
     (r"^(where|masked_fill)", "the mask never selects this value", "check the mask, and which way round it is meant"),
     (_PRODUCTS.pattern, "multiplied by zero", "check the other factor"),
 )
@@ -121,7 +126,9 @@ class _Search:
                     continue
                 for consumer, size in parts:
                     factor = _ratio(max((s or 0.0 for s in consumer.incoming), default=0.0), size)
-                    if factor == math.inf or factor >= _noise_threshold(consumer):
+                    if factor >= _NOISE and (remover := self._shift_remover(consumer)) is not None:
+                        losses.append(_Loss(remover, factor, "shift"))
+                    elif factor == math.inf or factor >= _noise_threshold(consumer):
                         losses.append(_Loss(consumer, factor))
                     elif consumer not in seen:
                         seen.add(consumer)
@@ -133,6 +140,18 @@ class _Search:
         while _VIEWS.match(node.name) and len(self._feeds.get(node, [])) == 1:
             node = self._feeds[node][0][0]
         return node
+
+    def _shift_remover(self, node: Node) -> Node | None:
+        """The softmax or normalisation after a broadcast, whose gradients sum to nothing."""
+        if not _SHIFTS.match(node.name):
+            return None
+        while len(self._feeds.get(node, [])) == 1:
+            node = self._feeds[node][0][0]
+            if node.value is not None and _SHIFT_INVARIANT.search(node.value.name):
+                return node
+            if not (_SHIFTS.match(node.name) or _VIEWS.match(node.name)):
+                break
+        return None
 
     def _meeting_point(self, nodes: list[Node]) -> Node | None:
         """The first operation that the ways through all these nodes lead to."""
@@ -170,10 +189,12 @@ def _describe(trace: Trace, search: _Search, loss: _Loss, exact: bool) -> Cause:
     if loss.how == "cancellation" and "norm" in value.name:
         label, hint = _reason(value.name)
     elif loss.how == "cancellation":
-        label, hint = (
-            "the gradients of two ways cancel exactly here",
-            "check that the two operands are not the same value",
-        )
+        label, hint = _CANCELLED
+    elif loss.how == "shift":
+        label = f"`{value.name}` removes what is added equally to all its inputs"
+        hint = "put a nonlinearity in between, or add this term afterwards"
+    elif any(0 in source.shape for source in value.inputs):
+        label, hint = "the input is empty, so the value is not used", "check the mask or slice that selects it"
     elif loss.how == "hook":
         label, hint, certain = "a hook on this tensor zeroes its gradient", "check the hooks on it", False
         if value.hooked_at:
@@ -227,7 +248,7 @@ def _dead_origin(value: Value) -> Value:
     origin = value
     while zeros := [source for source in value.inputs if source.largest == 0 and source.real and not source.state]:
         value = zeros[0]
-        if _DEADENING.match(value.name) and value.site.stack:
+        if _DEADENING.match(value.name) and value.site.stack and any(source.largest for source in value.inputs):
             origin = value
     return origin
 

@@ -471,6 +471,137 @@ def out_of_place_addition(net, x, y):
     return F.cross_entropy(net.head(h), y)
 
 
+@cut
+def recurrent_state_detached_before_it_is_read(net, x, y):
+    h = torch.zeros(12, 6)
+    for _ in range(3):
+        h = net.body(x + h).tanh()
+        h = h.detach()  # here
+    return F.cross_entropy(net.head(h), y)
+
+
+@cut
+def stored_in_a_buffer_without_its_history(net, x, y):
+    net.register_buffer("memory", torch.zeros(12, 6))
+    net.memory.copy_(net.body(x).detach())  # here
+    h = net.memory
+    return F.cross_entropy(net.head(h), y)
+
+
+@cut
+def generated_weights_assigned_as_a_parameter(net, x, y):
+    layer = nn.Linear(6, 6, bias=False)
+    layer.weight = nn.Parameter(net.body(x[:6]))  # here
+    h = layer(x)
+    return F.cross_entropy(net.head(h), y)
+
+
+@cut
+def indices_of_a_sort(net, x, y):
+    order = net.body(x).argsort(1)  # here
+    h = x.gather(1, order)
+    return F.cross_entropy(net.head(h), y)
+
+
+@cut
+def boolean_index(net, x, y):
+    keep = net.body(x).sigmoid() > 0.5  # here
+    h = x.clone()
+    h[keep] = 0
+    return F.cross_entropy(net.head(h), y)
+
+
+@cut
+def multinomial(net, x, y):
+    chosen = torch.multinomial(net.body(x).softmax(1), 1)  # here
+    h = x.gather(1, chosen).expand(-1, 6)
+    return F.cross_entropy(net.head(h), y)
+
+
+@cut
+def mask_made_with_where(net, x, y):
+    gate = net.body(x).sigmoid()
+    h = torch.where(gate > 0.5, x, 0.0)  # here
+    return F.cross_entropy(net.head(h), y)
+
+
+@cut
+def tensor_filled_with_a_number(net, x, y):
+    level = net.body(x).mean().item()  # here
+    h = x + torch.full((12, 6), level)
+    return F.cross_entropy(net.head(h), y)
+
+
+@cut
+def bernoulli_sample(net, x, y):
+    gate = torch.distributions.Bernoulli(logits=net.body(x)).sample()  # here
+    h = x * gate
+    return F.cross_entropy(net.head(h), y)
+
+
+@cut
+def dictionary_detached_for_logging_and_then_used(net, x, y):
+    outputs = {"h": net.body(x)}
+    outputs = {key: value.detach().cpu() for key, value in outputs.items()}  # here
+    h = outputs["h"]
+    return F.cross_entropy(net.head(h), y)
+
+
+@cut
+def tensor_constructor_of_a_tensor(net, x, y):
+    h = net.body(x)
+    h = x.new_tensor(h)  # here
+    return F.cross_entropy(net.head(h), y)
+
+
+@guessed
+def choice_made_in_python(net, x, y):
+    chosen = int(net.body(x).mean(0).argmax())  # here
+    h = x.roll(chosen, 1)
+    return F.cross_entropy(net.head(h), y)
+
+
+@guessed
+def rows_made_in_a_python_loop(net, x, y):
+    rows = []
+    for row in net.body(x):
+        values = row.tolist()  # here
+        rows.append([max(value, 0.1) * 2 for value in values])
+    h = torch.tensor(rows)
+    return F.cross_entropy(net.head(h), y)
+
+
+@guessed
+def numpy_written_into_an_array(net, x, y):
+    array = np.zeros((12, 6), dtype=np.float32)
+    array[:] = net.body(x).detach().numpy()  # here
+    h = torch.from_numpy(array)
+    return F.cross_entropy(net.head(h), y)
+
+
+@switched_off
+def written_in_place_under_no_grad(net, x, y):
+    h = x.clone()
+    update = net.body(x)
+    with torch.no_grad():  # here
+        h += update
+    return F.cross_entropy(net.head(h), y)
+
+
+@dropped
+def indexed_copy_written_to(net, x, y):
+    h = x.clone()
+    h[y > 0][:] = net.body(x)[y > 0]  # here
+    return F.cross_entropy(net.head(h), y)
+
+
+@dropped
+def output_of_a_loop_overwritten(net, x, y):
+    for layer in (net.body, torch.tanh):
+        h = layer(x)  # here
+    return F.cross_entropy(net.head(h), y)
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("case", cut)
 def test_a_cut_is_an_error_on_its_line(case):

@@ -157,7 +157,6 @@ def terms_weighted_by_a_vector(net, x, y):
 def term_per_sample(net, x, y):
     h = net.body(x)
     logits = net.head(h)
-    loss = F.cross_entropy(logits, y)
     penalty = h.detach().square().mean(1)  # here
     return (F.cross_entropy(logits, y, reduction="none") + penalty).mean()
 
@@ -166,7 +165,6 @@ def term_per_sample(net, x, y):
 def term_per_sample_under_a_mask(net, x, y):
     h = net.body(x)
     logits = net.head(h)
-    loss = F.cross_entropy(logits, y)
     penalty = h.detach().square().mean(1)  # here
     mask = (y > 0).float()
     return ((F.cross_entropy(logits, y, reduction="none") + penalty) * mask).sum() / mask.sum()
@@ -557,6 +555,141 @@ def commitment_with_both_sides_detached(net, x, y):
     codes = net.head.weight[torch.cdist(h, net.head.weight).argmin(1)]
     loss = loss + F.mse_loss(codes, h.detach())
     return loss + 0.25 * F.mse_loss(codes.detach(), h.detach())  # here
+
+
+@detached
+def entropy_bonus_of_a_detached_policy(net, x, y):
+    h = net.body(x)
+    logits = net.head(h)
+    loss = F.cross_entropy(logits, y)
+    action = torch.distributions.Categorical(logits=logits).sample()
+    bonus = torch.distributions.Categorical(logits=logits.detach()).entropy()  # here
+    return loss + F.cross_entropy(logits, action) - 0.01 * bonus.mean()
+
+
+@detached
+def dice_term_of_thresholded_scores(net, x, y):
+    h = net.body(x)
+    logits = net.head(h)
+    loss = F.cross_entropy(logits, y)
+    hard = (h.sigmoid() > 0.5).float()  # here
+    return loss + 1 - 2 * (hard * (x > 0)).sum() / (hard.sum() + (x > 0).sum())
+
+
+@detached
+def term_kept_on_a_module(net, x, y):
+    h = net.body(x)
+    logits = net.head(h)
+    loss = F.cross_entropy(logits, y)
+    net.extra = h.square().mean().detach()  # here
+    return sum([loss, 0.1 * net.extra]) / 2
+
+
+@detached
+def term_accumulated_as_a_number_in_a_helper(net, x, y):
+    h = net.body(x)
+    logits = net.head(h)
+    loss = F.cross_entropy(logits, y)
+
+    def penalty():
+        total = 0.0
+        for column in h.T:
+            total += column.var().item()  # here
+        return total / 6
+
+    return loss + 0.1 * penalty()
+
+
+@detached
+def term_behind_a_learned_uncertainty(net, x, y):
+    h = net.body(x)
+    logits = net.head(h)
+    loss = F.cross_entropy(logits, y)
+    log_variance = net.head.bias[0]
+    penalty = h.square().mean().detach()  # here
+    return loss + penalty + log_variance
+
+
+@detached
+def term_with_python_max(net, x, y):
+    h = net.body(x)
+    logits = net.head(h)
+    loss = F.cross_entropy(logits, y)
+    penalty = max(h.abs().max().item() - 0.1, 0.0)  # here
+    return loss + penalty
+
+
+@correct
+def lagrange_multiplier(net, x, y):
+    h = net.body(x)
+    logits = net.head(h)
+    loss = F.cross_entropy(logits, y)
+    violation = h.square().mean() - 1
+    multiplier = net.head.bias[0].exp()
+    return loss + multiplier.detach() * violation - multiplier * violation.detach()
+
+
+@correct
+def running_baseline_as_a_number(net, x, y):
+    h = net.body(x)
+    logits = net.head(h)
+    loss = F.cross_entropy(logits, y)
+    reward = (logits.argmax(1) == y).float()
+    baseline = 0.9 * 0.3 + 0.1 * reward.mean().item()
+    return loss - (logits.log_softmax(1)[:, 0] * (reward - baseline)).mean()
+
+
+@correct
+def load_balancing(net, x, y):
+    h = net.body(x)
+    logits = net.head(h)
+    loss = F.cross_entropy(logits, y)
+    share = F.one_hot(logits.argmax(1), 3).float().mean(0)
+    return loss + 3 * (share * logits.softmax(1).mean(0)).sum()
+
+
+@correct
+def mutual_information_with_a_corrected_gradient(net, x, y):
+    h = net.body(x)
+    logits = net.head(h)
+    loss = F.cross_entropy(logits, y)
+    joint, marginal = h[:, 0].mean(), h[:, 1].exp().mean()
+    return loss - joint + marginal / marginal.detach()
+
+
+@correct
+def hardest_negative(net, x, y):
+    h = net.body(x)
+    logits = net.head(h)
+    loss = F.cross_entropy(logits, y)
+    gaps = torch.cdist(h, h + 1)
+    hardest = gaps.detach().argmin(1)
+    return loss + F.relu(gaps.diagonal() - gaps.gather(1, hardest[:, None])[:, 0] + 1).mean()
+
+
+@correct
+def margin_against_a_detached_score(net, x, y):
+    h = net.body(x)
+    logits = net.head(h)
+    loss = F.cross_entropy(logits, y)
+    return loss + F.relu(h[:, 0].mean() - h[:, 1].mean().detach() + 1)
+
+
+@correct
+def weight_chosen_by_a_comparison(net, x, y):
+    h = net.body(x)
+    logits = net.head(h)
+    loss = F.cross_entropy(logits, y)
+    weight = 0.5 if loss.item() > 1 else 0.1
+    return loss + weight * h.square().mean() + weight
+
+
+@correct
+def root_of_a_squared_gap_to_a_target(net, x, y):
+    h = net.body(x)
+    logits = net.head(h)
+    loss = F.cross_entropy(logits, y)
+    return loss + (h.mean() - logits.mean().detach()).square().sqrt()
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

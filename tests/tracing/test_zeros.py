@@ -261,6 +261,95 @@ def sliced_away(net, x, y):
     return F.cross_entropy(net.head(x + h), y)
 
 
+@because("ReLU")
+def dead_relu6(net, x, y):
+    h = net.body(x)
+    h = F.relu6(h - 100)  # here
+    return F.cross_entropy(net.head(x + h), y)
+
+
+@because("saturated")
+def gelu_far_below_zero(net, x, y):
+    h = net.body(x)
+    h = F.gelu(h - 100)  # here
+    return F.cross_entropy(net.head(x + h), y)
+
+
+@because("saturated")
+def softmax_at_a_tiny_temperature(net, x, y):
+    h = net.body(x)
+    h = (h * 1e9).softmax(1)  # here
+    return F.cross_entropy(net.head(x + h), y)
+
+
+@because("clamp")
+def maximum_with_a_larger_value(net, x, y):
+    h = net.body(x)
+    h = torch.max(h, x + 100)  # here
+    return F.cross_entropy(net.head(x + h), y)
+
+
+@because("by zero")
+def gate_that_stays_closed(net, x, y):
+    h = net.body(x)
+    gate = torch.zeros(6)
+    h = torch.einsum("bi,i->bi", h, gate)  # here
+    return F.cross_entropy(net.head(x + h), y)
+
+
+@because("added equally")
+def instance_norm_removes_a_shift(net, x, y):
+    h = net.body(x)
+    h = x[:, :, None] * x[:, None] + h[:, :, None]
+    h = F.instance_norm(h)[:, :, 0]  # here
+    return F.cross_entropy(net.head(x + h), y)
+
+
+@because("added equally")
+def softmax_removes_a_shift(net, x, y):
+    h = net.body(x)
+    h = (x + h.mean(1, keepdim=True)).softmax(1)  # here
+    return F.cross_entropy(net.head(x + h), y)
+
+
+@because("cancel")
+def centred_and_then_averaged(net, x, y):
+    h = net.body(x)
+    h = h - h.mean(0)  # here
+    h = h.mean(0)
+    return F.cross_entropy(net.head(x + h), y)
+
+
+@because("cancel")
+def distance_to_itself(net, x, y):
+    h = net.body(x)
+    gap = h - h.clone()  # here
+    h = gap.square()
+    return F.cross_entropy(net.head(x + h), y)
+
+
+@because("attention")
+def attention_to_one_key(net, x, y):
+    h = net.body(x)
+    key = x[:, None]
+    h = F.scaled_dot_product_attention(h[:, None], key, key)[:, 0]  # here
+    return F.cross_entropy(net.head(x + h), y)
+
+
+@because("not used")
+def empty_selection(net, x, y):
+    h = net.body(x)
+    h = h[y > 5].sum(0)  # here
+    return F.cross_entropy(net.head(x + h), y)
+
+
+@because("replace")
+def not_a_number_replaced(net, x, y):
+    h = net.body(x)
+    h = (h + torch.inf).nan_to_num(posinf=0.0)  # here
+    return F.cross_entropy(net.head(x + h), y)
+
+
 @pytest.mark.parametrize(("case", "reason"), CASES)
 def test_the_operation_that_loses_the_gradient_is_blamed(case, reason):
     finding = blamed(case, "zero-gradient")
