@@ -18,6 +18,8 @@ from lightning_gradguard.probing.precision import fits_float32, wide_copy
 # Relative to each tensor's RMS. The second steps between kinks; the last two rise above rounding.
 STEPS = (1e-6, 1e-8, 1e-4, 1e-3)
 
+# With all of a deep network moving at once, only the last passes between its kinks.
+_JOINT_STEPS = (*STEPS[:2], 1e-10)
 _JOINT_TOLERANCE = 1e-5
 _SINGLE_TOLERANCE = 1e-3
 _VISIBLE = 0.1  # rounding below this share of a slope does not hide it
@@ -104,7 +106,7 @@ class Comparison:
         for _ in range(_DIRECTIONS):
             direction = {variable: weight * self.direction(variable) for variable, weight in emphasis.items()}
             scale = math.hypot(*(weight * self._scales[variable] for variable, weight in emphasis.items()))
-            slopes = (self._slope(direction, scale, step) for step in STEPS[:2])
+            slopes = (self._slope(direction, scale, step) for step in _JOINT_STEPS)
             if not any(slope.resolves(_JOINT_TOLERANCE) and slope.agrees(_JOINT_TOLERANCE) for slope in slopes):
                 return False
         return True

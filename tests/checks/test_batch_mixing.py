@@ -5,7 +5,7 @@ from kit import Classifier, fingerprint, loader, marked_line, only, watch
 from kit import fit as train
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_gradguard.checks.batch_mixing import BatchMixing
 
@@ -175,6 +175,20 @@ def test_time_first_batches_are_no_finding(collated, length):
     model = Tagger()
     model.encoder = nn.LSTM(8, 16)
     check = watch(BatchMixing(), model, steps=2, data=data if collated else DataLoader(data, batch_size=None))
+    assert (check.findings, check.skipped()) == ([], "")
+
+
+def test_streams_that_the_loader_cuts_into_chunks_of_time_are_no_finding():
+    class Streaming(Classifier):
+        def forward(self, x):
+            outputs, state = self.encoder(x, self.state)
+            self.state = state.detach()
+            return self.head(outputs).transpose(1, 2)
+
+    model = Streaming()
+    model.encoder, model.state = nn.GRU(8, 16), None
+    data = DataLoader(TensorDataset(torch.randn(60, 12, 8), torch.randint(3, (60, 12))), batch_size=6)
+    check = watch(BatchMixing(), model, steps=2, data=data)
     assert (check.findings, check.skipped()) == ([], "")
 
 

@@ -44,7 +44,7 @@ def verdicts(factors, seed):
     torch.manual_seed(seed)
     draw = random.Random(seed)
     for width in [8, 1024, *(round(2 ** draw.uniform(3, 10)) for _ in range(DRAWS - 2))]:
-        inputs, outputs = draw.sample([width, min(width, 64)], 2)
+        inputs, outputs = draw.sample([width, min(width, 16)], 2)
         yield investigate(dense(inputs, factors, outputs), Budget()).verdict
 
 

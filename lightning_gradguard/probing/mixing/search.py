@@ -41,17 +41,23 @@ def search(name: str, call: Call, counts: Sequence[int], budget: Budget) -> Iter
         if trial is None:
             continue
         if Spread.OTHER_SAMPLES in spreads:
-            suspects.append(trial if trial.before is call else resized(call, axis, _CONFIRMED))
+            if trial.before is not call:
+                suspects.append(resized(call, axis, _CONFIRMED))
+            elif axis.position == 0:  # a second axis of fixed length is more likely to hold features
+                suspects.append(trial)
         elif Spread.OWN_SAMPLE in spreads:
             yield name, None
             return
         else:
             undecided.append(trial)
+    leaks: list[Leak] = []
     for trial in suspects:
         with _tolerating():
-            if leak := first_leak(trial, budget):
-                yield name, replace(leak, module=_joined(name, leak.module))
-                return
+            leaks += filter(None, [first_leak(trial, budget)])
+    if leaks:
+        mildest = max(leaks, key=lambda leak: (leak.kind == "deliberate", leak.kind == "statistic"))
+        yield name, replace(mildest, module=_joined(name, mildest.module))
+        return
     if is_expensive(call):
         if len(undecided) != 1:
             return
@@ -63,7 +69,7 @@ def search(name: str, call: Call, counts: Sequence[int], budget: Budget) -> Iter
 def _screen(call: Call, axis: Axis, budget: Budget) -> tuple[Trial | None, set[Spread]]:
     with _tolerating():
         return _run(resized(call, axis, min(_SCREENED, axis.size)), budget)
-    if axis.position == 0 and not is_expensive(call):
+    if not is_expensive(call):
         with _tolerating():
             return _run(whole(call, axis), budget)
     return None, set()

@@ -94,9 +94,9 @@ def resized(call: Call, axis: Axis, samples: int) -> Trial:
 
 def whole(call: Call, axis: Axis) -> Trial:
     """A trial for a module that insists on its batch size."""
-    first = next(each for each in tensors_in((call.args, call.kwargs)) if each.shape[:1] == (axis.size,))
+    first = next(each for each in tensors_in((call.args, call.kwargs)) if axis.size in each.shape[:2])
     swapped = first.clone()
-    swapped[1] = first[0]
+    swapped.select(axis.position, 1).copy_(first.select(axis.position, 0))
     return Trial(call, call.with_tensors(lambda tensor, _: swapped if tensor is first else tensor), axis.size, 1)
 
 
