@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from kit import ENCODER, Classifier, alerts, only, watch
@@ -83,6 +85,16 @@ def test_a_lazy_model_is_judged_as_it_is_after_its_first_call():
     assert finding.subjects == ("0.weight", "0.bias")
     assert "detach" in finding.location.source
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_a_lazy_layer_that_is_built_or_copied_in_the_step_does_not_end_the_trace():
+    module = Cut()
+
+    def closure():
+        copy.deepcopy(nn.LazyLinear(4))
+        return module.loss(BATCH)
+
+    assert "detach" in only(explain(module, closure)).location.source
 
 
 def test_frozen_and_ignored_parameters_are_left_out():

@@ -109,7 +109,7 @@ class Recorder:
             self._in_place(name, args, kwargs, inputs, site)
         else:
             for output in operations.operands([result]):
-                if isinstance(output, Tensor) and not any(output is argument for argument in args):
+                if isinstance(output, Tensor) and not is_lazy(output) and all(output is not given for given in args):
                     value = self._produce(name, output, inputs, site)
                     self._note_operands(value, args, kwargs)
                     if name == "Parameter":
