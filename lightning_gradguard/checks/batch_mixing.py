@@ -10,7 +10,7 @@ from typing_extensions import override
 
 from lightning_gradguard import settings
 from lightning_gradguard.checks.base import Check
-from lightning_gradguard.checks.rounds import Rounds, obstacle
+from lightning_gradguard.checks.rounds import Rounds
 from lightning_gradguard.checks.sample_counts import sample_counts
 from lightning_gradguard.observe.observations import Batch, Run
 from lightning_gradguard.probing.calls import Call
@@ -81,7 +81,7 @@ class BatchMixing(Check):
     @override
     def start(self, run: Run) -> None:
         self._forget()
-        self._obstacle = obstacle(run)
+        self._obstacle = self._rounds.obstacle(run)
 
     @override
     def before_batch(self, batch: Batch) -> None:
@@ -89,9 +89,12 @@ class BatchMixing(Check):
         if not self._rounds.due(batch.step):
             return
         self._counts = sample_counts(batch)
-        self._obstacle = obstacle(batch.run) or ("" if self._counts else "the batch has no axis of several samples")
+        self._obstacle = self._rounds.obstacle(batch.run) or (
+            "" if self._counts else "the batch has no axis of several samples"
+        )
         if not self._obstacle:
             modules = {name: module for name, module in batch.run.modules().items() if not isinstance(module, Metric)}
+            self._rounds.note_hooks(batch)
             self._calls = batch.cleanup.enter_context(outermost_calls(hookable(modules)))
 
     @override

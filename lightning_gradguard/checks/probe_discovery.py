@@ -11,7 +11,7 @@ from torch.autograd import Function
 from torchmetrics import Metric
 
 from lightning_gradguard.checks.probe_plans import Target
-from lightning_gradguard.checks.rounds import Rounds, obstacle
+from lightning_gradguard.checks.rounds import Rounds
 from lightning_gradguard.observe.observations import Batch, Run
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.capture import Capture, hookable
@@ -31,7 +31,7 @@ class Discovery:
     def __init__(self, run: Run, rounds: Rounds, max_elements: int, max_routine_elements: int) -> None:
         self._rounds = rounds
         self._max_elements, self._max_routine_elements = max_elements, min(max_elements, max_routine_elements)
-        self._obstacle = obstacle(run)
+        self._obstacle = self._rounds.obstacle(run)
         self._age = _AWAITED
         self._turn = 0
         self._done: set[str] = set()
@@ -48,7 +48,7 @@ class Discovery:
         self._uses = self._in_turn = None
         if self._rounds.due(batch.step) and self._age >= _SURVEYED:
             self._begin_round(batch.run)
-        if self._age >= _AWAITED:
+        if self._age >= _AWAITED or self._rounds.recompiled:
             return
         if self._age < _SURVEYED:
             batch.on_loss.append(lambda loss: self._met.extend(functions_in(loss)))
@@ -58,6 +58,8 @@ class Discovery:
             batch.cleanup.enter_context(watching(self._awaited, self._uses.note))
         if self._age and self._wants_module and not batch.run.sharded:
             self._take_turn(batch)
+        if self._uses is not None or self._in_turn is not None:
+            self._rounds.note_hooks(batch)
         self._age += 1
 
     def targets(self, batch: Batch) -> Iterator[Target]:
@@ -86,7 +88,7 @@ class Discovery:
         self._turn = memory.get("turn", 0)
 
     def _begin_round(self, run: Run) -> None:
-        self._obstacle = obstacle(run)
+        self._obstacle = self._rounds.obstacle(run)
         self._age = _AWAITED if run.compiled else 0
         self._seen, self._awaited, self._wants_module = set(), [], True
         if not self._crowded:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 
-from lightning_gradguard.observe.observations import Run
+from lightning_gradguard.observe.observations import Batch, Run
+from lightning_gradguard.probing import internals
 
 # Weights that start at zero hide a fault at first, and have moved by now.
 _SECOND_LOOK = 100
@@ -19,10 +20,15 @@ class Rounds:
         first: The batch of the first round, counted from 0.
         every_n_steps: The interval. A long one is stretched until the last round is a thousandth of the time since;
             whoever sets a short one wants the rounds more than the speed.
+
+    Attributes:
+        batches: How many have begun.
+        recompiled: Whether a function was compiled in a hooked batch, which the hooks may have caused.
     """
 
     def __init__(self, first: int, every_n_steps: int) -> None:
         self.batches = 0
+        self.recompiled = False
         self._opening = (first, _SECOND_LOOK)
         self._every_n_steps, self._thrifty = every_n_steps, every_n_steps >= _LONG_INTERVAL
         self._next_step = 0
@@ -44,9 +50,17 @@ class Rounds:
         """Add to the cost of the present round."""
         self._seconds += seconds
 
+    def note_hooks(self, batch: Batch) -> None:
+        """Call for a batch that gets hooks. A compiled helper that meets them is compiled anew for each set."""
+        before = internals.compilations()
 
-def obstacle(run: Run) -> str:
-    """Why modules cannot be watched and copied without changing how the run goes; empty if they can."""
-    if run.compiled:
-        return "the model is compiled, and watching its modules would run it uncompiled"
-    return "the weights are sharded across ranks, and a copy would have to gather them" if run.sharded else ""
+        def compare() -> None:
+            self.recompiled |= internals.compilations() > before
+
+        batch.cleanup.callback(compare)
+
+    def obstacle(self, run: Run) -> str:
+        """Why modules cannot be watched and copied without changing how the run goes; empty if they can."""
+        if run.compiled or self.recompiled:
+            return "the model is compiled, and watching its modules would run it uncompiled or compile it again"
+        return "the weights are sharded across ranks, and a copy would have to gather them" if run.sharded else ""

@@ -102,6 +102,12 @@ def running_modules() -> Iterator[tuple[nn.Module, tuple[Any, ...], dict[str, An
         frame = frame.f_back
 
 
+def compilations() -> int:
+    """How many graphs ``torch.compile`` has built in this process."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return int(counters.get("stats", {}).get("unique_graphs", 0))
+
+
 def written_name(name: str) -> str:
     """A Function's name without what ``torch.library`` adds to that of an operator."""
     prefix = "GeneratedBackwardFor_"

@@ -21,6 +21,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from lightning_gradguard.checks.batch_mixing import BatchMixing
 from lightning_gradguard.checks.gradcheck import GradCheck
 from lightning_gradguard.findings import ProbeResult
 
@@ -313,6 +314,20 @@ def test_by_default_a_compiled_model_stays_compiled():
     check = watch(GradCheck(), model, steps=3)
     assert (len(graphs_run), len(set(graphs_run)), check.probes) == (3, 1, [])
     assert "compiled" in check.skipped()
+
+
+def test_a_compiled_helper_that_meets_the_hooks_is_compiled_at_most_once_more():
+    graphs = []
+    helper = torch.compile(
+        lambda module, x: Cube.apply(module(x), 1), backend=lambda graph, _: graphs.append(graph) or graph.forward
+    )
+
+    class Helped(Classifier):
+        def forward(self, x):
+            return self.head(Cube.apply(helper(self.encoder, x), 1))
+
+    fit(Helped(), GradCheck(every_n_steps=2), BatchMixing(every_n_steps=2), steps=8)
+    assert len(graphs) in (1, 2)
 
 
 @pytest.mark.parametrize(("factor", "remark"), [(1, "passes too"), (1.02, "fails too")])
