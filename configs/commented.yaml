@@ -24,13 +24,18 @@ trainer:
         # Compares backward passes with float64 finite differences.
         gradcheck:
           # Submodules to probe, by name or glob: [encoder, "blocks.*.attn"].
+          # With none, custom Functions and their callers are probed, and the other submodules in turn.
           modules: []
           # Each is probed in the first batch that calls it, and then at this interval.
           every_n_steps: 1000
+          # Also run torch.autograd.gradcheck itself, where the Jacobian fits the limits.
+          exhaustive: false
           # A probe that takes longer is inconclusive.
           max_seconds: 30.0
           # A probe of more weights and inputs than this is inconclusive.
           max_elements: 20000000
+          # The same limit for submodules that are not named.
+          max_routine_elements: 1000000
 
         # Reports where the first NaN or Inf was born.
         non_finite:
@@ -49,8 +54,8 @@ trainer:
 
         # Reports a sample's output that depends on the other samples of its batch by mistake.
         batch_mixing:
-          # The interval. With null it is 1000 steps, or longer where a test would cost a noticeable share of the time.
-          every_n_steps: null
+          # The interval, after two early rounds. From 1000 up it is stretched to cost at most 0.1% of the time.
+          every_n_steps: 1000
           # A test that takes longer is given up.
           max_seconds: 10.0
 

@@ -38,6 +38,12 @@ class SessionCallback(_EitherCallback):
     # Class-level defaults, so that a user's check need not call `super().__init__()`.
     _options: Options | None = None
     _session: Session | None = None
+    _results: Results
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        callback = super().__new__(cls)
+        callback._results = Results()
+        return callback
 
     @property
     def findings(self) -> list[Finding]:
@@ -48,11 +54,6 @@ class SessionCallback(_EitherCallback):
     def probes(self) -> list[ProbeResult]:
         """The latest result for each probed subject."""
         return list(self._results.probes)
-
-    @property
-    def _results(self) -> Results:
-        results: Results = vars(self).setdefault("_own_results", Results())
-        return results
 
     def _checks(self) -> Sequence[Check]:
         raise NotImplementedError
@@ -105,7 +106,7 @@ class SessionCallback(_EitherCallback):
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._session is not None:
-            self._session.begin_batch(batch, batch_idx)
+            self._session.begin_batch(trainer, batch, batch_idx)
 
     # Under manual optimization these three run inside `training_step`, where Dynamo would trace them.
     @override

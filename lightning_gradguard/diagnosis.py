@@ -48,7 +48,8 @@ class Diagnosis:
         explained: The codes of symptoms that became notes, and the code of the finding that has each.
     """
 
-    def __init__(self, ignore: IgnoreList) -> None:
+    def __init__(self, ignore: IgnoreList, world_size: int = 1) -> None:
+        self._world_size = world_size
         self.ignore = ignore
         self.parameters: Sequence[str] = ()
         self.revision = 0
@@ -75,7 +76,8 @@ class Diagnosis:
             elif (subjects := self.ignore.remaining_subjects(signal)) is not None:
                 symptom = replace(signal, subjects=tuple(subjects))
                 if symptom.follows:
-                    self._waiting[_key(symptom)] = symptom, self._waiting.get(_key(symptom), (symptom, step))[1]
+                    earlier, since = self._waiting.get(_key(symptom), (symptom, step))
+                    self._waiting[_key(symptom)] = replace(symptom, ranks=_joined(earlier, symptom)), since
                 else:
                     news.append(self._open(symptom, step))
         for key, (symptom, since) in list(self._waiting.items()):
@@ -113,9 +115,10 @@ class Diagnosis:
         case = same[-1]
         worse = SEVERITY_RANK[symptom.severity] > SEVERITY_RANK[case.symptom.severity]
         better = worse or (case.symptom.location is None and symptom.location is not None)
-        if fresh or better:
+        ranks = _joined(case.symptom, symptom)
+        if fresh or better or len(ranks) > len(case.symptom.ranks):
             subjects = tuple(dict.fromkeys([*case.symptom.subjects, *fresh]))
-            case.symptom = replace(symptom if better else case.symptom, subjects=subjects)
+            case.symptom = replace(symptom if better else case.symptom, subjects=subjects, ranks=ranks)
             case.open_subjects += fresh
             case.step = step if worse else case.step
             self._write(case)
@@ -157,6 +160,8 @@ class Diagnosis:
         for case in self._cases:
             if case.symptom.code != recovery.code or case.resolved_step is not None:
                 continue
+            if recovery.ranks and case.symptom.ranks and set(recovery.ranks).isdisjoint(case.symptom.ranks):
+                continue
             remaining = [subject for subject in case.open_subjects if recovered and subject not in recovered]
             if recovered and remaining == case.open_subjects:
                 continue
@@ -189,7 +194,9 @@ class Diagnosis:
                 return self._describe(symptom.subjects)
             return match["one" if len(symptom.subjects) == 1 else "many"]
 
-        return _PLACEHOLDER.sub(fill, symptom.message)
+        ranks = symptom.ranks if len(symptom.ranks) < self._world_size else ()
+        where = f", on rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}" if ranks else ""
+        return _PLACEHOLDER.sub(fill, symptom.message) + where
 
     def _describe(self, subjects: Sequence[str]) -> str:
         return names.describe(subjects, self.parameters)
@@ -210,6 +217,10 @@ class Diagnosis:
 
     def _are_parameters(self, symptom: Symptom) -> bool:
         return set(symptom.subjects) <= set(self.parameters)
+
+
+def _joined(one: Symptom, other: Symptom) -> tuple[int, ...]:
+    return tuple(sorted({*one.ranks, *other.ranks}))
 
 
 def _call_note(symptom: Symptom) -> list[str]:

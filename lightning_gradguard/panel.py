@@ -13,6 +13,8 @@ from lightning_gradguard.signals import Signal, failure
 if TYPE_CHECKING:
     from lightning_gradguard.checks.base import Check
 
+_FAILED = "it failed; see the check-failed warning"
+
 
 def name_of(check: Check) -> str:
     return type(check).__name__
@@ -35,34 +37,44 @@ class Panel:
         self.checks = checks
         for check in checks:
             check._note_settings()
-        self._failed: set[str] = set()
+        self._off: dict[str, str] = {}
+        self._all_failed = False
         self._methods: dict[str, list[tuple[str, Any]]] = {}
 
     def ask(self, method: str, *arguments: Any) -> list[Signal]:
         """Call a method on the checks that define it, and gather what they say."""
         if method not in self._methods:
-            able = (check for check in self.checks if check._defines(method) and name_of(check) not in self._failed)
+            able = (check for check in self.checks if check._defines(method) and name_of(check) not in self._off)
             self._methods[method] = [(name_of(check), getattr(check, method)) for check in able]
         signals: list[Signal] = []
         for name, function in self._methods[method]:
             signals += self._call(name, function, *arguments)
         return signals
 
-    def fail_all(self) -> None:
-        self._failed.update(map(name_of, self.checks))
+    def fail_all(self) -> bool:
+        """Switch everything off, and say whether that is news."""
+        news, self._all_failed = not self._all_failed, True
+        self._switch_off(self.checks, _FAILED)
+        return news
+
+    def skip_those_that_need_gradients(self, reason: str) -> None:
+        self._switch_off([check for check in self.checks if check.needs_gradients], reason)
+
+    def _switch_off(self, checks: Sequence[Check], reason: str) -> None:
+        self._off = dict.fromkeys(map(name_of, checks), reason) | self._off
         self._methods = {}
 
     def memory(self) -> tuple[dict[str, Any], list[Signal]]:
         memories: dict[str, Any] = {}
         signals: list[Signal] = []
         for check in self.checks:
-            if name_of(check) not in self._failed:
+            if name_of(check) not in self._off:
                 signals += self._call(name_of(check), lambda one: memories.update({name_of(one): one.memory()}), check)
         return memories, signals
 
     def recall(self, memories: dict[str, Any]) -> None:
         for check in self.checks:
-            if name_of(check) in memories and name_of(check) not in self._failed:
+            if name_of(check) in memories and name_of(check) not in self._off:
                 check.recall(memories[name_of(check)])
 
     def statuses(self, findings: Sequence[Finding], explained: dict[str, str]) -> list[CheckStatus]:
@@ -77,8 +89,7 @@ class Panel:
         except SettingError:
             raise
         except Exception as error:
-            self._failed.add(name)
-            self._methods = {}
+            self._off[name], self._methods = _FAILED, {}
             return [failure(name, error)]
         return signals
 
@@ -91,8 +102,8 @@ class Panel:
         if found:
             resolved = bool(counts) and all(f.resolved_step is not None for f in own if f.severity != "info")
             return CheckStatus(name, "found", ", ".join(found) + "; resolved" * resolved)
-        if name in self._failed:
-            return CheckStatus(name, "skipped", "it failed; see the check-failed warning")
+        if name in self._off:
+            return CheckStatus(name, "skipped", self._off[name])
         try:
             reason, (seen, needed) = check.skipped(), check.progress()
         except Exception as error:

@@ -1,29 +1,79 @@
-"""What a callback keeps of a run."""
+"""What a callback keeps of a run, and how that gets back from a spawned process."""
 
 from __future__ import annotations
 
+import json
+import os
+import tempfile
+import uuid
+import weakref
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from lightning_gradguard.findings import Finding, ProbeResult
+from lightning_gradguard.plain import from_plain, to_plain
 
 
 class Results:
     """Findings and probe results.
+
+    Lightning returns nothing of a callback from a spawned process, so the child leaves them in a file whose name was
+    fixed before it started. That also works when the child raises.
 
     Attributes:
         original: The results of the callback that this one's was copied from, which get the same.
     """
 
     def __init__(self) -> None:
-        self.findings: Sequence[Finding] = ()
-        self.probes: Sequence[ProbeResult] = ()
         self.original: Results | None = None
+        self._findings: Sequence[Finding] = ()
+        self._probes: Sequence[ProbeResult] = ()
+        self._name = f"gradguard-{uuid.uuid4().hex}.json"
+        self._is_child = False
+        weakref.finalize(self, _remove_if_parent, self._name, os.getpid())
+
+    @property
+    def findings(self) -> Sequence[Finding]:
+        self._collect()
+        return self._findings
+
+    @property
+    def probes(self) -> Sequence[ProbeResult]:
+        self._collect()
+        return self._probes
 
     def update(self, findings: Sequence[Finding], probes: Sequence[ProbeResult]) -> None:
-        self.findings, self.probes = findings, probes
+        self._findings, self._probes = findings, probes
         if self.original is not None:
             self.original.update(findings, probes)
 
+    def hand_over(self) -> None:
+        """Leave the results for the parent. Without room for the file, they are still printed and logged."""
+        self._is_child = True
+        with suppress(OSError):
+            with tempfile.NamedTemporaryFile("w", encoding="utf-8", prefix="gradguard-", delete=False) as file:
+                json.dump(to_plain([self._findings, self._probes]), file)
+            os.replace(file.name, _path(self._name))
+
+    def _collect(self) -> None:
+        if not self._is_child:
+            with suppress(OSError):
+                findings, probes = json.loads(_path(self._name).read_text(encoding="utf-8"))
+                self.update([from_plain(Finding, f) for f in findings], [from_plain(ProbeResult, p) for p in probes])
+                _path(self._name).unlink()
+
     def __getstate__(self) -> dict[str, Any]:
+        self._collect()
         return {**vars(self), "original": None}
+
+
+def _path(name: str) -> Path:
+    return Path(tempfile.gettempdir(), name)
+
+
+def _remove_if_parent(name: str, parent: int) -> None:
+    if os.getpid() == parent:
+        with suppress(OSError):
+            _path(name).unlink()

@@ -1,4 +1,4 @@
-"""One ``fit``: passes observations to the checks, their symptoms to the diagnosis, and findings to the report."""
+"""One ``fit``: passes observations to the checks, and what they say to the casebook."""
 
 from __future__ import annotations
 
@@ -6,25 +6,27 @@ import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from lightning_gradguard import names
-from lightning_gradguard.diagnosis import Diagnosis
-from lightning_gradguard.findings import SEVERITY_RANK, Finding, GradGuardError, ProbeResult
-from lightning_gradguard.ignore import IgnoreList
-from lightning_gradguard.observe.observations import FROZEN, Backward, Incident, Run
+from lightning_gradguard import consensus, names
+from lightning_gradguard.casebook import Casebook
+from lightning_gradguard.findings import GradGuardError
+from lightning_gradguard.observe import strategies
+from lightning_gradguard.observe.observations import FROZEN, Backward, Incident, Window
 from lightning_gradguard.observe.observer import Observer
+from lightning_gradguard.observe.ranks import Ranks
+from lightning_gradguard.observe.runs import describe_run
+from lightning_gradguard.observe.schedule import Schedule
 from lightning_gradguard.options import Options
-from lightning_gradguard.panel import Panel, name_of
-from lightning_gradguard.plain import from_plain, to_plain
-from lightning_gradguard.reporting.report import Report
+from lightning_gradguard.panel import Panel
 from lightning_gradguard.reporting.reporter import Reporter
 from lightning_gradguard.results import Results
 from lightning_gradguard.settings import SettingError
-from lightning_gradguard.signals import Histogram, Recovery, Signal, Symptom, failure
+from lightning_gradguard.signals import Histogram, Signal, Symptom, failure, skipped
 from lightning_gradguard.tracing.origins import Origins
 from lightning_gradguard.tracing.selftest import why_tracing_fails
 
@@ -32,10 +34,14 @@ if TYPE_CHECKING:
     from lightning_gradguard.checks.base import Check
 
 STATE_FORMAT = 1
+Result = TypeVar("Result")
 
 
 class Session:
     """Shared by all our callbacks on one Trainer. Only ``SettingError`` and ``GradGuardError`` leave it.
+
+    With several ranks, what the checks say waits in an outbox until a window closes. All ranks then hear all of it,
+    whatever has failed on any of them, and so they act together.
 
     Args:
         trainer: The Trainer.
@@ -55,29 +61,30 @@ class Session:
             raise SettingError(f"`GradGuard` is on this Trainer {len(guards)} times; one takes all the checks")
         # Weak, so that a callback kept for its findings does not keep the model.
         self._trainer, self._module = weakref.ref(trainer), weakref.ref(module)
-        self._guards, self._checks = guards, checks
         self._options = guards[0][0] if guards else Options()
         self._panel = Panel([check for check, _ in checks])
-        self._diagnosis = Diagnosis(IgnoreList(self._options.ignore))
         self._reporter = Reporter(trainer)
+        self._ranks = Ranks(trainer)
+        owners = [*((None, results) for _, results in guards), *checks]
+        self._casebook = Casebook(self._options, self._panel, self._reporter, owners, self._ranks.count)
+        self._casebook.hands_over = strategies.runs_in_child_process(trainer)
+        self._schedule = Schedule(self._options.every_n_steps)
         self._observer: Observer | None = None
-        self._probes: dict[str, ProbeResult] = {}
+        self._outbox: list[consensus.Said] = []
         self._saved: dict[str, Any] | None = None
-        self._started = self._finished = False
-        self._step = self._batches = self._published = 0
+        self._started = self._ended = self._finished = self._sharded = False
         self._lost_at: int | None = None
-        self._frozen: Sequence[str] = ()
-        self._triggers: list[Finding] = []
-        self._share_results()
-        self._untraceable = why_tracing_fails() if self._options.trace else ""
         self._origins, self._setting_up = Origins(), ExitStack()
-        if self._options.trace and not self._untraceable:
+        if self._options.trace and not why_tracing_fails():
             self._setting_up.enter_context(self._origins.watching())
 
-    def begin_batch(self, data: Any, index: int) -> None:
+    def begin_batch(self, trainer: Trainer, data: Any, index: int) -> None:
+        self._schedule.advance(trainer)
+        self._casebook.batches += 1
         if not self._started:
             self.release()
-            self._guarded(self._start)
+            self._sharded = strategies.is_sharded(trainer)
+            self._guarded(self._start, trainer)
         self._observe(self._begin_batch, data, index)
 
     def before_backward(self, loss: Tensor) -> None:
@@ -91,6 +98,9 @@ class Session:
 
     def end_batch(self, outputs: Any) -> None:
         self._observe(self._end_batch, outputs)
+        if self._schedule.closing:
+            self._close_window(final=False)
+            self._act()
 
     def release(self) -> None:
         """Remove every hook and patch."""
@@ -100,22 +110,22 @@ class Session:
 
     def end_training(self) -> None:
         self.release()
-        self._observe(self._close_window, True)
-        self._stop_observing()
+        if self._started and not self._ended:
+            self._close_window(final=True)
+            self._act()
 
     def finish(self, exception: BaseException | None = None) -> None:
-        """Judge what is left and give the summary."""
+        """Judge what is left, and give the summary. The other ranks may be gone, so nothing here waits for them."""
+        self._ranks.connected = False
         if exception is not None and self._observer is not None:
             self._guarded(self._observer.on_exception, exception)
         self.release()
         if self._finished or not self._started:
             return
         self._finished = True
-        if self._observer is not None:
-            self._guarded(self._close_window, self._observer, True)
-        self._stop_observing()
-        if self._started:
-            self._guarded(self._summarise)
+        if not self._ended:
+            self._close_window(final=True)
+        self._guarded(self._summarise)
         self._reporter.close()
 
     def is_continued_by(self, trainer: Trainer, module: LightningModule) -> bool:
@@ -123,172 +133,163 @@ class Session:
 
     def state(self) -> dict[str, Any]:
         """Plain data for a checkpoint."""
-        if not self._started or self._observer is None:
-            return self._saved or {}
-        memories, failures = self._panel.memory()
-        self._hear(failures)
-        return {
-            "format": STATE_FORMAT,
-            "checks": memories,
-            "diagnosis": self._diagnosis.memory(),
-            "probes": to_plain(list(self._probes.values())),
-        }
+        state = self._guarded(self._state) if self._observer is not None else None
+        return state or self._saved or {}
 
     def restore(self, state: dict[str, Any]) -> None:
         """Keep a checkpoint's state for the first batch; the checks cannot start before that."""
         if not self._started:
             self._saved = state
 
-    def _start(self) -> None:
-        trainer, module = self._trainer(), self._module()
-        assert trainer is not None
-        assert module is not None
-        run = Run(module, manual=not module.automatic_optimization, takes_histograms=self._reporter.takes_histograms)
-        run.can_trace = self._options.trace and not self._untraceable
-        run.world_size, run.ends_on = trainer.world_size, self._ends_on
-        run.can_replay = self._options.replay
-        failures = self._panel.ask("start", run)
-        if self._untraceable:
-            failures.append(_no_tracing(self._untraceable))
-        self._started = True
+    def _start(self, trainer: Trainer) -> None:
+        run, limits = describe_run(trainer, self._options.trace, self._options.replay)
+        run.takes_histograms, run.ends_on = self._reporter.takes_histograms, self._ends_on
+        if run.unreadable:
+            self._panel.skip_those_that_need_gradients(run.unreadable)
+        signals = self._panel.ask("start", run)
         if self._saved:
-            self._recall(self._saved, run)
-        self._observer = Observer(
-            trainer, run, self._options.every_n_steps, self._on_event, self._guarded, self._origins
-        )
-        self._step = self._observer.step
-        self._hear(failures)
+            try:
+                self._recall(self._saved)
+            except Exception as error:
+                warnings.warn(
+                    f"GradGuard cannot read its state in the checkpoint and starts afresh: {error!r}", stacklevel=2
+                )
+                self._casebook.clear()
+                self._panel.ask("start", run)
+        self._started = True
+        self._observer = Observer(trainer, run, self._schedule, self._on_event, self._guarded, self._origins)
+        self._say([*limits, *signals])
 
-    def _recall(self, state: dict[str, Any], run: Run) -> None:
-        try:
-            if state["format"] != STATE_FORMAT:
-                raise ValueError(f"its format is {state['format']!r}, and this release reads {STATE_FORMAT}")
-            self._diagnosis.recall(state["diagnosis"])
-            self._probes = {data["subject"]: from_plain(ProbeResult, data) for data in state["probes"]}
-            self._panel.recall(state["checks"])
-        except Exception as error:
-            warnings.warn(
-                f"GradGuard cannot read its state in the checkpoint and starts afresh: {error!r}", stacklevel=2
-            )
-            self._diagnosis, self._probes = Diagnosis(IgnoreList(self._options.ignore)), {}
-            self._panel.ask("start", run)
+    def _state(self) -> dict[str, Any]:
+        memories, failures = self._panel.memory()
+        self._say(failures)
+        return {"format": STATE_FORMAT, "checks": memories, **self._casebook.memory()}
+
+    def _recall(self, state: dict[str, Any]) -> None:
+        if state["format"] != STATE_FORMAT:
+            raise ValueError(f"its format is {state['format']!r}, and this release reads {STATE_FORMAT}")
+        self._casebook.recall(state)
+        self._panel.recall(state["checks"])
+
+    def _ends_on(self, code: str) -> bool:
+        return self._options.action != "warn" and not self._casebook.diagnosis.ignore.drops_all(code)
 
     def _begin_batch(self, observer: Observer, data: Any, index: int) -> None:
         batch = observer.begin_batch(data)
-        self._step = batch.step
-        self._batches += 1
-        self._hear(self._panel.ask("before_batch", batch))
-        observer.begin_trace(batch, index)
+        self._say(self._panel.ask("before_batch", batch))
+        observer.tracer.begin_batch(batch, index, observer.parameters)
 
     def _on_event(self, event: Backward | Incident) -> None:
-        if isinstance(event, Incident) or event.crash:
-            self._diagnosis.parameters = event.parameters.select(event.norms != FROZEN)
-        self._hear(self._panel.ask("on_incident" if isinstance(event, Incident) else "after_backward", event))
-
-    def _ends_on(self, code: str) -> bool:
-        return self._options.action != "warn" and not self._diagnosis.ignore.drops_all(code)
+        if isinstance(event, Backward) and not event.crash:
+            self._say(self._panel.ask("after_backward", event))
+            return
+        self._casebook.diagnosis.parameters = event.parameters.select(event.norms != FROZEN)
+        if isinstance(event, Incident):
+            self._say(self._panel.ask("on_incident", event))
+        else:
+            self._say_before_crash(self._panel.ask("after_backward", event))
 
     def _end_batch(self, observer: Observer, outputs: Any) -> None:
-        self._hear(self._panel.ask("after_batch", observer.end_batch(outputs)))
-        if observer.tracer.error is not None:
-            error, observer.tracer.error = observer.tracer.error, None
-            self._hear([_no_tracing(str(error)) if isinstance(error, OverflowError) else failure("tracer", error)])
-        if observer.schedule.closing:
-            self._close_window(observer, False)
+        self._say(self._panel.ask("after_batch", observer.end_batch(outputs)))
+        error, observer.tracer.error = observer.tracer.error, None
+        if isinstance(error, OverflowError):
+            self._say([skipped("tracing", f"steps are not traced, so findings come without lines: {error}")])
+        elif error is not None:
+            self._say([failure("tracer", error)])
 
-    def _close_window(self, observer: Observer, final: bool) -> None:
-        window = observer.close_window(final)
+    def _close_window(self, final: bool) -> None:
+        window = self._guarded(self._observer.close_window, final) if self._observer is not None else None
+        window = self._ranks.combine(window, self._sharded)
+        # One rank's shards alone would look like faults.
+        if window is not None and (window.shard is None or self._ranks.connected or self._ranks.count == 1):
+            self._guarded(self._examine, window)
+        said, self._outbox = self._outbox, []
+        outboxes = self._ranks.gather(said)
+        self._guarded(self._hear_window, outboxes, final)
+        if final:
+            self._saved, self._observer, self._ended = self.state(), None, True
+
+    def _examine(self, window: Window) -> None:
         if len(window.norms):
             frozen = window.norms.max(axis=0) == FROZEN
-            self._diagnosis.parameters = window.parameters.select(~frozen)
-            self._frozen = names.outermost(window.parameters.select(frozen), window.parameters.names)
+            self._casebook.diagnosis.parameters = window.parameters.select(~frozen)
+            self._casebook.frozen = names.outermost(window.parameters.select(frozen), window.parameters.names)
         # Once the weights are NaN, every other symptom is only a consequence.
-        self._lost_at = observer.lost_at
-        signals = self._panel.ask("examine", window) if self._lost_at is None else []
-        signals += self._reporter.measure(window)
-        self._hear(signals, patient=not final and len(self._checks) > 1, always=True)
+        self._lost_at = window.lost_at
+        signals = self._panel.ask("examine", window) if window.lost_at is None else []
+        self._outbox += [(window.step, signal) for signal in signals if not isinstance(signal, Histogram)]
+        self._say(self._reporter.measure(window))
 
-    def _hear(self, signals: Sequence[Signal], patient: bool = True, always: bool = False) -> None:
-        if not signals and not always:
+    def _hear_window(self, outboxes: Sequence[Sequence[consensus.Said]], final: bool) -> None:
+        heard = consensus.merge(outboxes, first_rank=0 if len(outboxes) > 1 else self._ranks.rank)
+        for step, signals in heard:
+            self._say(self._casebook.hear(signals, step))
+        self._say(self._casebook.hear([], self._schedule.step, patient=not final and len(self._panel.checks) > 1))
+
+    def _say(self, signals: Sequence[Signal]) -> None:
+        if not signals:
             return
-        probes = [signal for signal in signals if isinstance(signal, ProbeResult)]
+        step = self._schedule.step
         histograms = [signal for signal in signals if isinstance(signal, Histogram)]
-        said = [signal for signal in signals if isinstance(signal, Symptom | Recovery)]
-        self._probes.update({probe.subject: probe for probe in probes})
-        news = self._diagnosis.hear(said + self._reporter.record(self._step, histograms, probes), self._step, patient)
-        threshold = SEVERITY_RANK[self._options.action_on]
-        self._triggers += [f for f in news if SEVERITY_RANK[f.severity] >= threshold and f.code != "check-failed"]
-        failures = self._reporter.announce(news)
-        if probes or self._diagnosis.revision != self._published:
-            self._published = self._diagnosis.revision
-            self._share_results()
-            failures += self._reporter.publish(self._report())
-        self._hear(failures)
+        rest = [signal for signal in signals if not isinstance(signal, Histogram)]
+        rest += self._reporter.histograms(step, histograms)
+        if self._ranks.connected:
+            self._outbox += [(step, signal) for signal in rest]
+        elif rest:
+            self._say(self._casebook.hear(rest, step))
 
-    def _share_results(self) -> None:
-        findings, probes = self._diagnosis.findings, list(self._probes.values())
-        for _, results in self._guards:
-            results.update(findings, probes)
-        for check, results in self._checks:
-            own = [f for f in findings if f.code in check.codes or f.subjects == (name_of(check),)]
-            results.update(own, probes)
-
-    def _report(self, final: bool = False) -> Report:
-        findings, module = self._diagnosis.findings, self._module()
-        remarks: list[str] = []
-        if final and module is not None and self._options.ignore:
-            known = [name for named in (module.named_modules(), module.named_parameters()) for name, _ in named]
-            remarks = list(self._diagnosis.ignore.remarks([names.clean(name) for name in known]))
-        if self._lost_at is not None:
-            remarks.append(f"the weights are not finite since step {self._lost_at}; later steps were not judged")
-        return Report(
-            step=self._step,
-            batches=self._batches,
-            final=final,
-            findings=findings,
-            probes=list(self._probes.values()),
-            checks=self._panel.statuses(findings, self._diagnosis.explained),
-            frozen=self._frozen,
-            remarks=remarks,
-        )
+    def _say_before_crash(self, signals: Sequence[Signal]) -> None:
+        """No window will close again, and the other ranks may already be waiting for this one."""
+        symptoms = [signal for signal in signals if isinstance(signal, Symptom)]
+        if not symptoms:
+            return
+        event = f"crash at step {self._schedule.step}"
+        ranks, first = self._ranks.those_who_meet(event)
+        self._casebook.hear([replace(symptom, ranks=ranks) for symptom in symptoms], self._schedule.step, False, first)
+        self._ranks.wait_until_told(event, teller=first)
 
     def _summarise(self) -> None:
-        self._hear(self._reporter.publish(self._report(final=True)))
-
-    def _stop_observing(self) -> None:
-        self._saved = self.state()
-        self._observer = None
+        module = self._module()
+        remarks: list[str] = []
+        if module is not None and self._options.ignore:
+            known = [name for named in (module.named_modules(), module.named_parameters()) for name, _ in named]
+            remarks += self._casebook.diagnosis.ignore.remarks([names.clean(name) for name in known])
+        if self._lost_at is not None:
+            remarks.append(f"the weights are not finite since step {self._lost_at}; later steps were not judged")
+        self._say(self._casebook.summarise(self._schedule.step, remarks))
 
     def _observe(self, action: Callable[..., None], *arguments: Any) -> None:
         if self._observer is not None:
             self._guarded(action, self._observer, *arguments)
-        if self._triggers:
+        # Ranks that cannot share their findings agree on the action only where a window closes.
+        if self._casebook.triggers and (self._ranks.count == 1 or self._ranks.connected):
             self._act()
 
-    def _guarded(self, action: Callable[..., None], *arguments: Any) -> None:
+    def _guarded(self, action: Callable[..., Result], *arguments: Any) -> Result | None:
         try:
-            action(*arguments)
+            return action(*arguments)
         except SettingError:
             raise
         except Exception as error:
             observer, self._observer, self._started = self._observer, None, True
             if observer is not None:
                 self._guarded(observer.release)
-            self._panel.fail_all()
-            self._hear([failure("GradGuard", error)])
+            if self._panel.fail_all():
+                self._guarded(self._say, [failure("GradGuard", error)])
+            return None
 
     def _act(self) -> None:
-        triggers, self._triggers = self._triggers, []
+        triggers, self._casebook.triggers = self._casebook.triggers, []
         trainer = self._trainer()
-        if self._options.action == "stop" and trainer is not None:
+        if self._options.action == "warn" or trainer is None:
+            return
+        decided = bool(triggers)
+        if self._ranks.count > 1 and not self._ranks.connected:
+            decided = trainer.strategy.reduce_boolean_decision(decided, all=False)
+        if decided and self._options.action == "stop":
             trainer.should_stop = True
-        elif self._options.action == "raise":
+        elif decided:
             error = GradGuardError(triggers)
             # Spawned workers get no `on_exception`, and some libraries swallow the error.
             self.finish(error)
             raise error
-
-
-def _no_tracing(reason: str) -> Symptom:
-    message = f"steps are not traced, so findings come without lines: {reason}"
-    return Symptom(code="check-skipped", severity="info", message=message, cause="tracing")

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lightning_gradguard.findings import Location, ProbeResult, Severity
+from lightning_gradguard.findings import SEVERITY_RANK, Location, ProbeResult, Severity
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +28,8 @@ class Symptom:
         contained: The fault cannot explain trouble elsewhere, as an unused layer cannot explain a flat loss.
         follows: The codes of findings that would explain this symptom, which then becomes a note on one of them.
             ``"*"`` stands for any code.
+        tentative: Another rank may know more, and then only its symptom counts.
+        ranks: The ranks that gave it. Checks leave this alone.
     """
 
     code: str
@@ -42,6 +44,20 @@ class Symptom:
     cause: str = ""
     contained: bool = False
     follows: Sequence[str] = ()
+    tentative: bool = False
+    ranks: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        """Fail in the check that made the mistake, and leave only plain strings for the checkpoint."""
+        if self.severity not in SEVERITY_RANK:
+            raise ValueError(f"`severity` must be one of {', '.join(SEVERITY_RANK)}, not {self.severity!r}")
+        if not all(place is None or isinstance(place, Location) for place in (self.location, self.call)):
+            raise TypeError("`location` and `call` must be a `Location` or None")
+        for name in ("code", "message", "label", "hint", "cause"):
+            object.__setattr__(self, name, str(getattr(self, name)))
+        for name in ("subjects", "notes", "follows"):
+            value = getattr(self, name)
+            object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(map(str, value)))
 
 
 @dataclass(frozen=True)
@@ -50,6 +66,7 @@ class Recovery:
 
     code: str
     subjects: Sequence[str] = ()
+    ranks: Sequence[int] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,3 +96,8 @@ def failure(part: str, error: BaseException) -> Symptom:
         cause=part,
         contained=True,
     )
+
+
+def skipped(what: str, message: str) -> Symptom:
+    """What to say when a part of GradGuard cannot work in this run."""
+    return Symptom(code="check-skipped", severity="info", message=message, cause=what)

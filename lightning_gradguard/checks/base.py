@@ -18,6 +18,7 @@ class Check(SessionCallback):
 
     Attributes:
         codes: The codes of the symptoms that the check may report.
+        needs_gradients: Whether it is skipped under a strategy whose gradients cannot be read.
 
     Example::
 
@@ -32,6 +33,7 @@ class Check(SessionCallback):
     """
 
     codes: ClassVar[tuple[str, ...]] = ()
+    needs_gradients: ClassVar[bool] = True
 
     def start(self, run: Run) -> None:
         """Forget any earlier run. Raise ``SettingError`` here if a setting does not fit the model."""
@@ -80,7 +82,7 @@ class Check(SessionCallback):
         return {key: value for key, value in state.items() if key in kept}
 
     def _note_settings(self) -> None:
-        vars(self).setdefault("_attributes_before_start", {*vars(self), "_own_results"})
+        vars(self).setdefault("_attributes_before_start", set(vars(self)))
 
     def _defines(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Check, method) or method in vars(self)

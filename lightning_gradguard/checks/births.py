@@ -32,6 +32,7 @@ class Account:
     place: Place = field(default_factory=dict)
     notes: Sequence[str] = ()
     may_be_divergence: bool = False
+    unexplained: bool = False
 
 
 def account_of(birth: Birth | None, batch: Batch | None, window: Window | None = None) -> Account:
@@ -42,7 +43,9 @@ def account_of(birth: Birth | None, batch: Batch | None, window: Window | None =
         if bad or birth is not None:
             where = f" ({names.listing(bad)})" if bad else ""
             return Account(f"{kind} from the batch{where}", "clean the data, or mask it before it enters the model")
-        return Account(kind, "`torch.autograd.detect_anomaly()` can show the operation", may_be_divergence=True)
+        return Account(
+            kind, "`torch.autograd.detect_anomaly()` can show the operation", may_be_divergence=True, unexplained=True
+        )
     value = birth.value
     if birth.place == "weights":
         if not value.real:

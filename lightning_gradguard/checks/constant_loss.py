@@ -44,6 +44,7 @@ class ConstantLoss(Check):
     """
 
     codes = (CODE,)
+    needs_gradients = False
 
     def __init__(self, *, monitor: str | Metric | None = None, patience: int = 50) -> None:
         if not (monitor is None or isinstance(monitor, Metric) or (isinstance(monitor, str) and monitor.strip())):

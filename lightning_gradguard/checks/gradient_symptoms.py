@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from lightning_gradguard.findings import Location, Severity
 from lightning_gradguard.signals import Symptom
@@ -46,6 +47,12 @@ def explained(
         contained=cause.kind == "uncalled",
         follows=("stale-weights",) if cause.kind == "zero weights" else (),
     )
+
+
+def no_longer_used(symptom: Symptom) -> Symptom:
+    label = symptom.label.replace("has not been", "is no longer").replace("has not reached", "no longer reaches")
+    message = "{subjects} {gets|get} no gradient: {it is|they are} no longer used"
+    return replace(symptom, message=message, label=label.removesuffix(" yet"))
 
 
 def unexplained(

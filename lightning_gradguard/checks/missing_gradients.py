@@ -114,6 +114,7 @@ class MissingGradients(Check):
         # The gradients from before a crash are no recovery from it.
         flows = ~np.where(ledger.flag("noise"), faint, missing)[window.steps > self._crash_step].all(axis=0)
         recovered = ledger.flag("reported") & (flows | by_hand)
+        ledger["returns"] += recovered
         for column in ("reported", "noise"):
             ledger[column][recovered] = 0
         for column in ("requests", "excused"):
@@ -184,6 +185,9 @@ class MissingGradients(Check):
         if cause.kind == "satisfied":
             ledger["excused"][caused & alive] = 1
             caused &= ~alive
+        if cause.kind == "uncalled":
+            # What has come back before takes turns, like the head of one task among several.
+            caused &= ~ledger.flag("returns")
         # With several optimizers, a part may be cut off on purpose while it is another's turn.
         steady = cause.kind == "cut" and cause.certain and len(window.optimizers) == 1
         soonest = 1 if window.final else min(_PROVEN_AFTER, self.patience)
@@ -193,7 +197,8 @@ class MissingGradients(Check):
         if (caused & (streak >= wait)).any():
             ledger["reported"][caused] = 1
             ledger["noise"][caused] = ledger["missing"][caused] < ledger["faint"][caused]
-            yield say.explained(cause, window.parameters.select(caused), self._onset(caused))
+            symptom = say.explained(cause, window.parameters.select(caused), self._onset(caused))
+            yield say.no_longer_used(symptom) if cause.kind == "uncalled" and alive[caused].all() else symptom
 
     def _without_cause(self, window: Window, missing: Mask, noisy: Mask, traced: Mask) -> Iterator[Symptom]:
         """Ask for a trace; when none will help, report what is known."""

@@ -152,5 +152,6 @@ def _symptom(severity: Severity, message: str, subjects: list[str], account: Acc
         subjects=subjects,
         notes=account.notes,
         hint=account.hint,
+        tentative=account.unexplained,
         **account.place,
     )

@@ -32,6 +32,8 @@ def crawls(optimizer: OptimizerState, rate: Rate) -> bool:
 
 def decayed_as_planned(rate: Rate, planned_steps: int | None) -> bool:
     """Whether a rate came to nothing gradually, and not far ahead of the end of training."""
+    if len(rate.recent) == 1:
+        return rate.since > 0  # it happened before the run was resumed
     if len(rate.recent) < 3 or rate.negligible_since is None:
         return False
     if rate.negligible_since < max(_SHORTEST_SCHEDULE, (planned_steps or 0) / 5):

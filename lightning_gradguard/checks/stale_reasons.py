@@ -201,11 +201,12 @@ class Inquiry:
 
     def _without_rate(self, optimizer: OptimizerState, group: Mask, rate: Rate) -> Iterator[Symptom]:
         notes = []
+        # A warm-up over epochs may start at zero.
+        in_first_epoch = optimizer.scheduler_per_epoch and optimizer.scheduler_steps <= 1 and len(rate.recent) == 1
+        if in_first_epoch and self._window.step - rate.since + 1 < _FIRST_EPOCH and self._wait(group, _FIRST_EPOCH):
+            return
         if optimizer.scheduler and optimizer.scheduler_steps == 0:
             once_an_epoch = optimizer.scheduler_per_epoch
-            # A warm-up over epochs may start at zero.
-            if once_an_epoch and self._window.step - rate.since + 1 < _FIRST_EPOCH and self._wait(group, _FIRST_EPOCH):
-                return
             notes.append(f"`{optimizer.scheduler}` has not advanced" + " yet: it steps once an epoch" * once_an_epoch)
             hint = (
                 "under manual optimization, call `self.lr_schedulers().step()` yourself"

@@ -148,6 +148,10 @@ class StaleWeights(Check):
         with np.errstate(invalid="ignore"):
             lost = (window.applied < np.minimum(_NOTHING, 1e-6 * window.norms.min(axis=0))) & fed.all(axis=0)
         lost &= window.applied != FROZEN
+        for optimizer in window.optimizers if window.passes > 1 and lost.any() else ():
+            # The gradient may have come from another player's pass, and be truly zero in this one's.
+            if (window.applied[optimizer.members & ~lost] > 0).any():
+                lost &= ~optimizer.members
         ledger["erased"] = np.where(inspected, (ledger["erased"] + 1) * lost, ledger["erased"])
         ledger["erased_batches"] = (ledger["erased_batches"] + window.spans.sum()) * ledger.flag("erased")
         ledger["applied"][inspected] = window.applied[inspected]

@@ -103,3 +103,9 @@ def planned_steps(trainer: Trainer) -> int | None:
         return None
     steps = trainer.estimated_stepping_batches
     return int(steps) if 0 < steps < float("inf") else None
+
+
+def job_store() -> Any:
+    """The key-value store through which the ranks found each other, or None."""
+    getter = getattr(torch.distributed.distributed_c10d, "_get_default_store", None)
+    return getter() if getter is not None else None

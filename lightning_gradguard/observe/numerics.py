@@ -16,7 +16,9 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def gradient_norms(parameters: Sequence[Tensor], loss_scale: Tensor | None = None) -> tuple[Floats, float]:
     """The unscaled L2 norm of each gradient, or ``NO_GRADIENT`` or ``FROZEN``; and the scale as a number."""
     gradients = [parameter.grad if parameter.requires_grad else None for parameter in parameters]
-    present = [gradient for gradient in gradients if gradient is not None]
+    present = [
+        gradient if type(gradient) is Tensor else local(gradient) for gradient in gradients if gradient is not None
+    ]
     scalars = _norms(present)
     if loss_scale is None:
         norms, scale = fetch(scalars), 1.0
@@ -59,8 +61,14 @@ def fetch_vectors(vectors: Sequence[Tensor]) -> Floats:
     return np.asarray(joined.detach().cpu().double().numpy())
 
 
+def local(tensor: Tensor) -> Tensor:
+    """This rank's piece of a distributed tensor; any other tensor as it is."""
+    return tensor.detach().to_local() if hasattr(tensor, "placements") else tensor  # type: ignore[attr-defined]
+
+
 def stored_values(tensor: Tensor) -> Tensor:
-    """The real numbers that a tensor stores."""
+    """The real numbers that a tensor stores on this rank."""
+    tensor = tensor if type(tensor) is Tensor else local(tensor)
     if tensor.layout != torch.strided:
         tensor = tensor.coalesce().values() if tensor.is_sparse else tensor.values()
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor

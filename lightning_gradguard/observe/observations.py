@@ -51,6 +51,7 @@ class Run:
         planned_steps: How long training is set to last, if that is known.
         world_size: The number of ranks.
         sharded: Whether parameters are split between them.
+        unreadable: Why gradients cannot be read, if so.
         ends_on: Whether an error with this code would end the run.
         drops_non_finite_updates: Set by a check: keep NaN and Inf out of the weights and buffers.
         watches_leftovers: Set by a check: fill ``Window.survivals``.
@@ -66,6 +67,7 @@ class Run:
     planned_steps: int | None = None
     world_size: int = 1
     sharded: bool = False
+    unreadable: str = ""
     ends_on: Callable[[str], bool] = lambda code: False
     drops_non_finite_updates: bool = False
     watches_leftovers: bool = False
@@ -258,6 +260,37 @@ class OptimizerState:
 
 
 @dataclass
+class Sample:
+    """Some values of a gradient, each standing for ``weight`` elements, and its exact extremes."""
+
+    name: str
+    step: int
+    values: Floats
+    extremes: Floats
+    weight: float
+
+
+@dataclass
+class Shard:
+    """What one rank knows of a window's sharded parameters. Most fields are as in ``Window``.
+
+    Attributes:
+        shares: One over the number of ranks that hold the same piece.
+        sizes: The number of elements in the piece.
+    """
+
+    shares: Floats
+    sizes: Floats
+    norms: Floats
+    applied: Floats
+    moved: Mask
+    still: Mask
+    moved_share: Floats
+    update_ratios: Floats
+    samples: list[Sample]
+
+
+@dataclass
 class Window:
     """The steps since the last window. Arrays have one row per reading and one column per parameter.
 
@@ -281,6 +314,9 @@ class Window:
         leftovers_used_at: Where the latest of those steps was made.
         traces: The traces that were taken.
         loss_scale: The scaler's factor, if there is one.
+        lost_at: The step at which a NaN reached the weights, if they have not recovered.
+        shard: This rank's part, if the model is sharded.
+        histograms: Those of sharded gradients, with their steps.
         final: Training has ended.
     """
 
@@ -306,6 +342,9 @@ class Window:
     leftovers_used_at: Stack = ()
     traces: Sequence[Trace] = ()
     loss_scale: float | None = None
+    lost_at: int | None = None
+    shard: Shard | None = None
+    histograms: Sequence[tuple[int, Histogram]] = ()
     final: bool = False
 
     @cached_property

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -15,9 +16,9 @@ from torch.optim import Optimizer
 
 from lightning_gradguard.findings import GradGuardError
 from lightning_gradguard.names import clean
-from lightning_gradguard.observe import buckets, internals
+from lightning_gradguard.observe import buckets, internals, strategies
 from lightning_gradguard.observe.losses import LossCollector
-from lightning_gradguard.observe.numerics import gradient_norms
+from lightning_gradguard.observe.numerics import gradient_norms, local
 from lightning_gradguard.observe.observations import (
     FROZEN,
     NO_GRADIENT,
@@ -26,6 +27,8 @@ from lightning_gradguard.observe.observations import (
     Floats,
     Incident,
     Run,
+    Sample,
+    Shard,
     Window,
 )
 from lightning_gradguard.observe.optimizers import Guarded, OptimizerWatch, tensors_of
@@ -53,7 +56,7 @@ class Observer:
     Args:
         trainer: The running Trainer.
         run: What checks know of it.
-        every_n_steps: How often gradients are read.
+        schedule: When to read.
         listener: Told at once of each reading and incident.
         guarded: Runs the work that optimizers' hooks start.
         origins: Knows where optimizers and schedulers were built.
@@ -63,16 +66,15 @@ class Observer:
         self,
         trainer: Trainer,
         run: Run,
-        every_n_steps: int,
+        schedule: Schedule,
         listener: Callable[[Backward | Incident], None],
         guarded: Guarded,
         origins: Origins,
     ) -> None:
         self.run = run
-        run.planned_steps = internals.planned_steps(trainer)
-        self.schedule = Schedule(every_n_steps)
+        self.schedule = schedule
         self.parameters = Parameters(run.module)
-        self.step = internals.logging_step(trainer)
+        self.step = schedule.step
         self.tracer = Tracer(trainer, run)
         self._trainer = trainer
         self._overlooked_by_ddp = None if run.manual else internals.rejects_unused_parameters(trainer)
@@ -80,7 +82,7 @@ class Observer:
         self._crashing = False
         self._backup = BufferBackup(run.module)
         self._non_finite: Floats | None = None
-        self.lost_at: int | None = None
+        self._lost_at: int | None = None
         self._listener, self._guarded = listener, guarded
         self._batch: Batch | None = None
         self._losses = LossCollector(trainer, run)
@@ -93,6 +95,7 @@ class Observer:
         self._row: Floats | None = None
         self._rows: list[tuple[int, int, Floats]] = []
         self._idle = 0
+        self._samples: list[Sample] = []
         self._window: Window | None = None
         self._moves: Moves | None = None
         self._most_passes = 0
@@ -100,23 +103,18 @@ class Observer:
 
     def begin_batch(self, data: Any) -> Batch:
         self.release()
-        self.step = internals.logging_step(self._trainer)
-        continues_step = self.schedule.accumulating
-        self.schedule.advance(self.step, internals.accumulates(self._trainer))
-        if self.run.drops_non_finite_updates and not continues_step:
+        self.step = self.schedule.step
+        if self.run.drops_non_finite_updates and not self.schedule.continues_step:
             self._backup.save(search=self.schedule.closing)
         batch = self._batch = Batch(self.run, self.step, data)
         self._row, self._passes, self._readings, self._crashing = None, 0, 0, False
         # By hand, optimizers may step only on batches that are never read.
-        may_inspect = self.schedule.reading or self.run.manual
+        may_inspect = (self.schedule.reading or self.run.manual) and not self.run.unreadable
         self._optimizers.watch(batch.cleanup, self._trainer.optimizers, self.step, may_inspect)
         if self._backward_is_direct and self.schedule.reading:
             # No gradient was found at any step, perhaps because it is cleared before.
             internals.after_each_backward(self.parameters.tensors, partial(self._guarded, self._read), batch.cleanup)
         return batch
-
-    def begin_trace(self, batch: Batch, index: int) -> None:
-        self.tracer.begin_batch(batch, index, self.parameters)
 
     def before_backward(self, loss: Tensor) -> None:
         self._passes += 1
@@ -165,7 +163,7 @@ class Observer:
         self._losses.note_batch(self.step, outputs, self.schedule.closing)
         if not self.schedule.reading:
             self._unread_backward &= self._trainer.accumulate_grad_batches > 1
-        elif self._row is None:
+        elif self._row is None and not self.run.unreadable:
             self._idle += self.schedule.span
             self._backward_is_direct |= self.run.manual and not self._ever_hooked
         self._keep_row()
@@ -208,9 +206,28 @@ class Observer:
             leftovers_used_at=self._optimizers.leftovers.stepped_at,
             traces=self.tracer.take(),
             loss_scale=self._loss_scale,
+            lost_at=self._lost_at,
             final=final,
         )
+        if self.run.sharded:
+            self._window.shard = self._shard(self._window)
         return self._window
+
+    def _shard(self, window: Window) -> Shard:
+        samples, self._samples = self._samples, []
+        shares = strategies.shares_of_whole(self._trainer, self.parameters)
+        share_of = dict(zip(self.parameters.names, shares.tolist(), strict=True))
+        return Shard(
+            shares=shares,
+            sizes=np.array([local(tensor).numel() for tensor in self.parameters.tensors], dtype=np.float64),
+            norms=window.norms,
+            applied=window.applied,
+            moved=window.moved,
+            still=window.still,
+            moved_share=window.moved_share,
+            update_ratios=window.update_ratios,
+            samples=[replace(sample, weight=sample.weight * share_of.get(sample.name, 1)) for sample in samples],
+        )
 
     def _keep_row(self) -> None:
         if self._row is not None:
@@ -236,8 +253,8 @@ class Observer:
         if dropped:
             drop_update(optimizer)
             self._backup.restore_spoiled()
-        elif remains and self.lost_at is None:
-            self.lost_at = self.step
+        elif remains and self._lost_at is None:
+            self._lost_at = self.step
         kind: Literal["update", "discarded"] = "update" if remains else "discarded"
         self._listener(Incident(kind, self._batch, self.parameters, norms, self._traces_now, self._window, dropped))
         return False
@@ -251,7 +268,7 @@ class Observer:
             self._read()
 
     def _read(self) -> None:
-        if self._batch is None:
+        if self._batch is None or self.run.unreadable:
             return
         if self._row is None and self.schedule.closing:
             self._refresh_parameters()
@@ -267,7 +284,7 @@ class Observer:
         if not math.isfinite(total):
             self._non_finite = norms
         elif total > 0:
-            self.lost_at = None
+            self._lost_at = None
         backward = Backward(
             self._batch, self.parameters, norms, self._histograms, self._traces_now, total, self._loss_scale
         )
@@ -289,10 +306,16 @@ class Observer:
 
     def _histograms(self, indices: Sequence[int]) -> list[Histogram]:
         named = ((self.parameters.names[index], self.parameters.tensors[index].grad) for index in indices)
-        return buckets.histograms({name: grad for name, grad in named if grad is not None}, self._loss_scale or 1.0)
+        gradients = {name: gradient for name, gradient in named if gradient is not None}
+        split = self.run.sharded and self.run.world_size > 1
+        samples = buckets.samples(gradients, self.step, self._loss_scale or 1.0, self.run.world_size if split else 1)
+        if split:
+            self._samples += samples  # counted when the ranks next meet
+        return [] if split else [histogram for _, histogram in buckets.merged(samples)]
 
     def _refresh_parameters(self) -> None:
-        if self.schedule.batches >= self._next_search:
+        # Sharding keeps tensors of its own beside the parameters.
+        if self.schedule.batches >= self._next_search and not self.run.sharded:
             self._next_search = min(2 * self.schedule.batches, self.schedule.batches + _MAX_SEARCH_INTERVAL)
             self._unregistered = find_unregistered(self.run.module)
         old, new = self.parameters, Parameters(self.run.module, self._unregistered)

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from lightning.pytorch import Trainer
+
+from lightning_gradguard.observe import internals
+
 _FIRST_WINDOWS = (1, 2, 3, 5, 10)
 _EARLY_BATCHES = 150
 _EARLY_LENGTH = 10
@@ -15,6 +19,8 @@ class Schedule:
 
     Attributes:
         batches: How many batches have begun.
+        step: The present batch's place on the axis of Lightning's scalars.
+        continues_step: Whether it adds to the gradients of the batch before.
         accumulating: Whether the present batch has no optimizer step.
         reading: Whether the gradients of the present batch are read.
         closing: Whether the present batch ends a window.
@@ -25,11 +31,13 @@ class Schedule:
         self._every_n_steps = every_n_steps
         self._last_reading = 0
         self._next_close = 1
-        self.batches = 0
-        self.accumulating = self.reading = self.closing = False
+        self.batches = self.step = 0
+        self.continues_step = self.accumulating = self.reading = self.closing = False
         self.span = 1
 
-    def advance(self, step: int, accumulating: bool) -> None:
+    def advance(self, trainer: Trainer) -> None:
+        step, accumulating = internals.logging_step(trainer), internals.accumulates(trainer)
+        self.step, self.continues_step = step, self.accumulating
         self.batches += 1
         self.accumulating = accumulating
         self.reading = not accumulating and step % self._every_n_steps == 0

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -17,28 +19,42 @@ from lightning_gradguard.signals import Histogram, Symptom, failure
 
 
 class Reporter:
-    """Each method returns a symptom for each writer that failed."""
+    """Each method returns a symptom for each writer that failed.
+
+    Attributes:
+        speaks: Whether this rank is the one that prints and logs.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
-        writers: dict[Writer, str] = {Terminal(): "terminal output"}
+        self.speaks = trainer.is_global_zero
+        self._terminal = Terminal()
+        writers: dict[Writer, str] = {self._terminal: "terminal output"}
         writers |= {writer_for(logger): f"logging to {type(logger).__name__}" for logger in trainer.loggers}
         self.takes_histograms = any(writer.takes_histograms for writer in writers)
-        self._writers = writers if trainer.is_global_zero else {}
-        self._curves = Curves() if trainer.loggers else None
+        self._writers = writers if self.speaks else {}
+        self._curves = Curves() if trainer.loggers and self.speaks else None
 
-    def announce(self, findings: Sequence[Finding]) -> list[Symptom]:
-        return self._send("announce", findings) if findings else []
+    def announce(self, findings: Sequence[Finding], aloud: bool | None = None) -> list[Symptom]:
+        """With ``aloud``, a rank prints that otherwise would not."""
+        if aloud and not self.speaks:
+            self._terminal.announce(findings)
+        return self._send("announce", findings) if findings and aloud is not False else []
 
     def publish(self, report: Report) -> list[Symptom]:
         return self._send("publish", report)
 
     def measure(self, window: Window) -> list[Symptom]:
-        values = self._curves.points(window) if self._curves and self._writers else None
-        return self._send("scalars", int(window.steps[-1]), values) if values else []
+        values = self._curves.points(window) if self._curves else None
+        failures = self._send("scalars", int(window.steps[-1]), values) if values else []
+        for step, counted in groupby(sorted(window.histograms, key=itemgetter(0)), key=itemgetter(0)):
+            failures += self.histograms(step, [histogram for _, histogram in counted])
+        return failures
 
-    def record(self, step: int, histograms: Sequence[Histogram], probes: Sequence[ProbeResult]) -> list[Symptom]:
-        failures = self._send("histograms", step, histograms) if histograms else []
-        return failures + (self._send("scalars", step, probe_curves(probes)) if probes else [])
+    def histograms(self, step: int, histograms: Sequence[Histogram]) -> list[Symptom]:
+        return self._send("histograms", step, histograms) if histograms else []
+
+    def probes(self, step: int, probes: Sequence[ProbeResult]) -> list[Symptom]:
+        return self._send("scalars", step, probe_curves(probes)) if probes else []
 
     def close(self) -> None:
         self._writers = {}

@@ -304,3 +304,22 @@ def test_other_late_faults_have_their_line_and_onset(kind, code):
     finding = blamed(kind, code, steps=ONSET + 200)
     assert finding.step > ONSET
     assert abs(only(onset_of(finding)) - ONSET) <= 1, finding
+
+
+def test_the_last_bias_of_a_wasserstein_critic_is_not_stale():
+    assert not alerts(watch(GradGuard(), Adversarial(), steps=120))
+
+
+def test_heads_that_take_long_turns_are_reported_once_at_most():
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.other = nn.Linear(16, 3)
+
+        def forward(self, x):
+            return (self.other if self.global_step // 150 % 2 else self.head)(self.encoder(x))
+
+    findings = alerts(watch(MissingGradients(), Model(), steps=900))
+    assert [finding.subjects[0] for finding in findings] == ["other.weight", "head.weight"]
+    assert "no longer used" in findings[1].message
+    assert all(finding.resolved_step for finding in findings)

@@ -1,0 +1,56 @@
+"""What each of Lightning's strategies does to parameters and their gradients."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from lightning.pytorch import Trainer
+
+from lightning_gradguard.observe.observations import Floats
+from lightning_gradguard.observe.parameters import Parameters
+
+# By name, since `lightning` and `pytorch_lightning` each have their own classes.
+_UNREADABLE = {
+    "DeepSpeedStrategy": "DeepSpeed keeps the gradients to itself",
+    "XLAStrategy": "reading gradients would make XLA compile on every step",
+    "XLAFSDPStrategy": "reading gradients would make XLA compile on every step",
+    "SingleDeviceXLAStrategy": "reading gradients would make XLA compile on every step",
+}
+
+
+def why_gradients_are_unreadable(trainer: Trainer) -> str:
+    """Empty if they can be read."""
+    return next((_UNREADABLE[name] for name in _class_names(trainer.strategy) if name in _UNREADABLE), "")
+
+
+def is_sharded(trainer: Trainer) -> bool:
+    if {"FSDPStrategy", "ModelParallelStrategy"} & set(_class_names(trainer.strategy)):
+        return True
+    return any(hasattr(parameter, "placements") for parameter in trainer.lightning_module.parameters())
+
+
+def runs_in_child_process(trainer: Trainer) -> bool:
+    """Whether the user's own objects stay behind in a parent, as under ``ddp_spawn``."""
+    return bool({"_MultiProcessingLauncher", "_XLALauncher"} & set(_class_names(trainer.strategy.launcher)))
+
+
+def shares_of_whole(trainer: Trainer, parameters: Parameters) -> Floats:
+    """For each parameter, one over the number of ranks that hold the same piece of it."""
+    pieces: dict[int, int] = {}
+    for module in trainer.strategy.model.modules() if trainer.strategy.model is not None else ():
+        if "FullyShardedDataParallel" in _class_names(module):
+            wrapper: Any = module
+            count = 1 if wrapper.sharding_strategy.name == "NO_SHARD" else wrapper.world_size
+            pieces.update({id(parameter): count for parameter in module.parameters()})
+    return np.array([pieces.get(id(tensor), _pieces(tensor)) / trainer.world_size for tensor in parameters.tensors])
+
+
+def _pieces(tensor: Any) -> int:
+    placements = getattr(tensor, "placements", ())
+    return math.prod(tensor.device_mesh.size(axis) for axis, kind in enumerate(placements) if not kind.is_replicate())
+
+
+def _class_names(value: object) -> list[str]:
+    return [kind.__name__ for kind in type(value).__mro__]
