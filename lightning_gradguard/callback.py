@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Sequence
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -30,6 +32,8 @@ else:
 
 # Lightning attaches these bound methods of the module to every callback.
 _LENT_BY_LIGHTNING = ("log", "log_dict")
+_INSIDE_MANUAL_STEP = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
+_FOR_ONE_RUN = (*_LENT_BY_LIGHTNING, *_INSIDE_MANUAL_STEP)
 
 
 class SessionCallback(_EitherCallback):
@@ -60,7 +64,7 @@ class SessionCallback(_EitherCallback):
 
     def __getstate__(self) -> dict[str, Any]:
         """Libraries pickle their callbacks with the model; a live run must not go along."""
-        return {key: value for key, value in vars(self).items() if key not in ("_session", *_LENT_BY_LIGHTNING)}
+        return {key: value for key, value in vars(self).items() if key not in ("_session", *_FOR_ONE_RUN)}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Libraries train a copy of their callbacks; the user still asks the original."""
@@ -75,6 +79,11 @@ class SessionCallback(_EitherCallback):
             return
         ours = [callback for callback in trainer.callbacks if isinstance(callback, SessionCallback)]  # type: ignore[attr-defined]
         earlier, self._session = self._session, None
+        if pl_module.automatic_optimization:
+            # Dynamo never meets these hooks then, and shielding them costs more than they do.
+            for name in _INSIDE_MANUAL_STEP:
+                if getattr(type(self), name) is (hook := getattr(SessionCallback, name)):
+                    vars(self)[name] = MethodType(inspect.unwrap(hook), self)
         if self is not ours[0]:
             return
         guards = [(callback._options, callback._results) for callback in ours if callback._options is not None]
@@ -157,5 +166,5 @@ class SessionCallback(_EitherCallback):
         self._let_go_of_module()
 
     def _let_go_of_module(self) -> None:
-        for name in _LENT_BY_LIGHTNING:
+        for name in _FOR_ONE_RUN:
             vars(self).pop(name, None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from torchmetrics import Metric
@@ -98,10 +98,9 @@ class BatchMixing(Check):
             self._calls = batch.cleanup.enter_context(outermost_calls(hookable(modules)))
 
     @override
-    def after_batch(self, batch: Batch) -> Iterator[Signal]:
-        if self._calls is not None:
-            calls, self._calls = self._calls, None
-            yield from map(_symptom, self._leaks(calls))
+    def after_batch(self, batch: Batch) -> Iterable[Signal]:
+        calls, self._calls = self._calls, None
+        return () if calls is None else map(_symptom, self._leaks(calls))
 
     @override
     def progress(self) -> tuple[int, int]:

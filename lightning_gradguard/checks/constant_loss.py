@@ -67,7 +67,8 @@ class ConstantLoss(Check):
             return
         self._steps = window.step + 1
         repeating = history.repeats >= max(_FEWEST_REPEATS, self.patience // 2)
-        self._flat.gather(window, history.repeated if repeating else history.level, repeating or history.at_rest)
+        level = history.repeated if repeating else history.level
+        self._flat.gather(window, level, repeating or history.at_rest, far_fallen=level < history.first[0] / 2)
         symptom = self._constant(window) or self._flat.judge(window, history)
         moving = history.count < FLAT_AFTER or (history.learned and not self._flat.at_chance(history))
         if symptom is not None:

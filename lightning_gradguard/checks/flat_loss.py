@@ -38,18 +38,23 @@ class FlatLoss:
         self._traced_level: float | None = None
         self._traced_at = 0
 
-    def gather(self, window: Window, level: float, resting: bool) -> None:
+    def gather(self, window: Window, level: float, resting: bool, far_fallen: bool) -> None:
         ratios = window.update_ratios[window.applied > 0]
         if len(ratios) and np.isfinite(ratios).all():
             self._update_ratios = [*self._update_ratios[1 - _REMEMBERED_UPDATES :], float(np.median(ratios))]
         if self._traced_level is None:
             if resting and level and window.run.monitor is None:
                 self._traced_level, self._traced_at = level, window.step
-                window.run.request_trace(batches=_TRACED_BATCHES, deep=True)
+                # One batch is enough to show that a loss which has fallen far beats chance.
+                window.run.request_trace(batches=1 if far_fallen else _TRACED_BATCHES, deep=True)
         elif self.known is None:
-            self._traces += [trace for trace in window.traces if trace.deep]
-            if len(self._traces) >= _TRACED_BATCHES:
-                self.known, self._traces = standing(self._traces, level), []
+            fresh = [trace for trace in window.traces if trace.deep]
+            self._traces += fresh
+            known = standing(self._traces, level) if fresh else None
+            if known is not None and (len(self._traces) >= _TRACED_BATCHES or not (known.chance or known.close)):
+                self.known, self._traces = known, []
+            elif known is not None:
+                window.run.request_trace(batches=_TRACED_BATCHES - len(self._traces), deep=True)
         else:
             change = (level - self._traced_level) / abs(self._traced_level)
             risen = change > _NEW_LEVEL and window.step - self._traced_at > _STEPS_BETWEEN_TRACES

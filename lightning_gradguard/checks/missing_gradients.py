@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -63,12 +63,13 @@ class MissingGradients(Check):
         self._crash_step = -1
 
     @override
-    def after_backward(self, backward: Backward) -> Iterator[Signal]:
-        if backward.crash:
-            self._crash_step = backward.batch.step
-            self._ledger.align(backward.parameters)
-            self._ledger["reported"][backward.norms == NO_GRADIENT] = 1
-            yield from before_crash(backward)
+    def after_backward(self, backward: Backward) -> Iterable[Signal]:
+        if not backward.crash:
+            return ()
+        self._crash_step = backward.batch.step
+        self._ledger.align(backward.parameters)
+        self._ledger["reported"][backward.norms == NO_GRADIENT] = 1
+        return before_crash(backward)
 
     @override
     def examine(self, window: Window) -> Iterator[Signal]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torchmetrics import Metric
 
 
@@ -109,3 +110,25 @@ def job_store() -> Any:
     """The key-value store through which the ranks found each other, or None."""
     getter = getattr(torch.distributed.distributed_c10d, "_get_default_store", None)
     return getter() if getter is not None else None
+
+
+class StepHooks:
+    """A pair of hooks for all optimizers, installed for one batch at a time.
+
+    Registering them anew through torch's handles would cost more than everything else that they do.
+    """
+
+    def __init__(self, before: Callable[..., Any], after: Callable[..., Any]) -> None:
+        self._entries: list[tuple[Any, int, Callable[..., Any]]] = []
+        for register, hook in ((register_optimizer_step_pre_hook, before), (register_optimizer_step_post_hook, after)):
+            handle = register(hook)
+            self._entries.append((handle.hooks_dict_ref(), handle.id, hook))
+            handle.remove()
+
+    def install(self) -> None:
+        for hooks, key, hook in self._entries:
+            hooks[key] = hook
+
+    def remove(self) -> None:
+        for hooks, key, _ in self._entries:
+            hooks.pop(key, None)

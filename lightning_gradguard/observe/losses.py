@@ -42,8 +42,8 @@ class LossCollector:
 
     def note_backward(self, loss: Tensor, loss_scale: Tensor | None) -> None:
         self._backwards += 1
-        if self._backward_loss is None and loss.numel() == 1:
-            self._backward_loss = loss.detach() if loss_scale is None else loss.detach() / loss_scale
+        if self._backward_loss is None:
+            self._backward_loss = loss if loss_scale is None else loss.detach() / loss_scale
 
     def note_batch(self, step: int, outputs: Any, closing: bool) -> None:
         backward_loss, self._backward_loss = self._backward_loss, None
@@ -54,7 +54,7 @@ class LossCollector:
         if self._run.monitor is not None:
             value = self._monitored(self._run.monitor, closing)
         else:
-            value = _scalar(outputs.get("loss") if isinstance(outputs, Mapping) else outputs)
+            value = _scalar(outputs.get("loss") if isinstance(outputs, (dict, Mapping)) else outputs)
             if value is None:
                 value = _scalar(backward_loss)
             elif not self._run.manual:
@@ -112,9 +112,9 @@ class LossCollector:
 
 
 def _scalar(value: object) -> Tensor | None:
-    if isinstance(value, Real):
-        return torch.tensor(float(value))
-    if not isinstance(value, Tensor) or value.numel() != 1 or value.is_complex():
+    if not isinstance(value, Tensor):
+        return torch.tensor(float(value)) if isinstance(value, Real) else None
+    if value.numel() != 1 or value.is_complex():
         return None
     value = value.detach() if value.requires_grad else value
     return value.reshape(()) if value.ndim else value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,42 +15,52 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def gradient_norms(parameters: Sequence[Tensor], loss_scale: Tensor | None = None) -> tuple[Floats, float]:
-    """The unscaled L2 norm of each gradient, or ``NO_GRADIENT`` or ``FROZEN``; and the scale as a number."""
+    """The unscaled L2 norm of each gradient, or ``NO_GRADIENT`` or ``FROZEN``; and the scale as a number.
+
+    It takes one pass and one transfer, unless a norm overflows.
+    """
     gradients = [parameter.grad if parameter.requires_grad else None for parameter in parameters]
-    present = [
-        gradient if type(gradient) is Tensor else local(gradient) for gradient in gradients if gradient is not None
-    ]
-    scalars = _norms(present)
+    present = [grad if type(grad) is Tensor else local(grad) for grad in gradients if grad is not None]
+    scale = 1.0
     if loss_scale is None:
-        norms, scale = fetch(scalars), 1.0
+        norms = _to_list(_norms(present))
     else:
-        values = fetch([*scalars, loss_scale])
-        norms, scale = values[:-1], float(values[-1])
-    if not np.isfinite(norms.sum()):
-        for index in np.flatnonzero(np.isinf(norms)):
-            norms[index] = _rescaled_norm(present[index])
-    if not norms.all():
-        zeros = np.flatnonzero(norms == 0)
-        for index in zeros[fetch([stored_values(present[index]).any() for index in zeros]) > 0]:
-            norms[index] = _rescaled_norm(present[index])
+        *norms, scale = _to_list([*_norms(present), loss_scale])
+    if math.inf in norms:
+        norms = [_rescaled_norm(grad) if norm == math.inf else norm for grad, norm in zip(present, norms, strict=True)]
     if scale not in (0.0, 1.0):
-        norms /= scale
-    if len(present) == len(gradients):
-        return norms, scale
-    row = np.array([NO_GRADIENT if parameter.requires_grad else FROZEN for parameter in parameters])
-    row[[gradient is not None for gradient in gradients]] = norms
-    return row, scale
+        norms = [norm / scale for norm in norms]
+    if len(present) < len(gradients):
+        found = iter(norms)
+        norms = [
+            next(found) if grad is not None else NO_GRADIENT if parameter.requires_grad else FROZEN
+            for parameter, grad in zip(parameters, gradients, strict=True)
+        ]
+    return np.array(norms, dtype=np.float64), scale
+
+
+def correct_underflows(parameters: Sequence[Tensor], norms: Floats, scale: float) -> bool:
+    """Replace norms that are zero only because elements below 1e-22 have no square. Says whether there were any."""
+    zeros = np.flatnonzero(norms == 0)
+    gradients = [gradient for index in zeros if (gradient := parameters[index].grad) is not None]
+    nonzero = _to_list([stored_values(gradient).any() for gradient in gradients])
+    for index, gradient, underflowed in zip(zeros, gradients, nonzero, strict=True):
+        norms[index] = _rescaled_norm(gradient) / (scale or 1.0) if underflowed else 0.0
+    return any(nonzero)
 
 
 def fetch(scalars: Sequence[Tensor]) -> Floats:
     """Read zero-dimensional tensors."""
+    return np.array(_to_list(list(scalars)), dtype=np.float64)
+
+
+def _to_list(scalars: list[Tensor]) -> list[float]:
     if not scalars:
-        return np.zeros(0)
+        return []
     try:
-        stacked = torch.stack(list(scalars))
+        return torch.stack(scalars).tolist()
     except RuntimeError:  # several devices
-        stacked = torch.stack([scalar.to(scalars[0].device) for scalar in scalars])
-    return np.array(stacked.tolist(), dtype=np.float64)
+        return torch.stack([scalar.to(scalars[0].device) for scalar in scalars]).tolist()
 
 
 def fetch_vectors(vectors: Sequence[Tensor]) -> Floats:
@@ -76,13 +87,15 @@ def stored_values(tensor: Tensor) -> Tensor:
 
 def spread_sample(tensor: Tensor, count: int) -> Tensor:
     """At most ``count`` evenly spaced values, without copying a contiguous tensor."""
-    values = stored_values(tensor.detach())
+    values = tensor.detach()
+    if not (type(values) is Tensor and values.layout == torch.strided and values.is_floating_point()):
+        values = stored_values(values)
     size = values.numel()
-    if size <= count:
-        return values.reshape(-1)
     # Widths are mostly even, so an odd stride visits every column.
-    stride = (size // count - 1) | 1
-    return values.reshape(-1)[: stride * count : stride]
+    length, stride = (size, 1) if size <= count else (count, (size // count - 1) | 1)
+    if values.is_contiguous():
+        return values.as_strided((length,), (stride,))
+    return values.reshape(-1)[: stride * length : stride]
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[tuple[float, ...]]:

@@ -114,7 +114,6 @@ class Batch:
         step: Its place on the axis of Lightning's logged scalars.
         data: What ``training_step`` receives.
         earlier: The earlier batches of the same optimizer step, as far as they are kept.
-        cleanup: Closed when the batch ends, however it ends.
         on_loss: Each is called with the loss before every backward pass that Lightning runs.
     """
 
@@ -122,8 +121,16 @@ class Batch:
     step: int
     data: Any
     earlier: Sequence[Any] = ()
-    cleanup: ExitStack = field(default_factory=ExitStack)
     on_loss: list[Callable[[Tensor], None]] = field(default_factory=list)
+
+    @cached_property
+    def cleanup(self) -> ExitStack:
+        """Closed when the batch ends, however it ends."""
+        return ExitStack()
+
+    def close(self) -> None:
+        if "cleanup" in vars(self):
+            self.cleanup.close()
 
     @cached_property
     def size(self) -> int | None:

@@ -18,7 +18,7 @@ from lightning_gradguard.findings import GradGuardError
 from lightning_gradguard.names import clean
 from lightning_gradguard.observe import buckets, internals, strategies
 from lightning_gradguard.observe.losses import LossCollector
-from lightning_gradguard.observe.numerics import gradient_norms, local
+from lightning_gradguard.observe.numerics import correct_underflows, gradient_norms, local
 from lightning_gradguard.observe.observations import (
     FROZEN,
     NO_GRADIENT,
@@ -75,11 +75,12 @@ class Observer:
         self.schedule = schedule
         self.parameters = Parameters(run.module)
         self.step = schedule.step
-        self.tracer = Tracer(trainer, run)
+        self.tracer = Tracer(trainer, run, schedule)
         self._trainer = trainer
+        self._scales = internals.loss_scale(trainer) is not None
         self._overlooked_by_ddp = None if run.manual else internals.rejects_unused_parameters(trainer)
         self._passes = self._readings = 0
-        self._crashing = False
+        self._crashing = self._underflows = False
         self._backup = BufferBackup(run.module)
         self._non_finite: Floats | None = None
         self._lost_at: int | None = None
@@ -102,15 +103,16 @@ class Observer:
         self._ever_hooked = self._backward_is_direct = False
 
     def begin_batch(self, data: Any) -> Batch:
-        self.release()
+        if self._batch is not None:
+            self.release()
         self.step = self.schedule.step
         if self.run.drops_non_finite_updates and not self.schedule.continues_step:
             self._backup.save(search=self.schedule.closing)
         batch = self._batch = Batch(self.run, self.step, data)
         self._row, self._passes, self._readings, self._crashing = None, 0, 0, False
         # By hand, optimizers may step only on batches that are never read.
-        may_inspect = (self.schedule.reading or self.run.manual) and not self.run.unreadable
-        self._optimizers.watch(batch.cleanup, self._trainer.optimizers, self.step, may_inspect)
+        if (self.schedule.reading or self.run.manual) and not self.run.unreadable:
+            self._optimizers.watch(batch, self._trainer.optimizers)
         if self._backward_is_direct and self.schedule.reading:
             # No gradient was found at any step, perhaps because it is cleared before.
             internals.after_each_backward(self.parameters.tensors, partial(self._guarded, self._read), batch.cleanup)
@@ -119,7 +121,9 @@ class Observer:
     def before_backward(self, loss: Tensor) -> None:
         self._passes += 1
         self._ever_hooked, self._backward_is_direct = True, False
-        self._losses.note_backward(loss, internals.loss_scale(self._trainer) if self.run.manual else None)
+        self._losses.note_backward(
+            loss, internals.loss_scale(self._trainer) if self._scales and self.run.manual else None
+        )
         for callback in self._batch.on_loss if self._batch else ():
             callback(loss)
         if not loss.requires_grad:
@@ -173,7 +177,8 @@ class Observer:
         """Remove everything that was installed for the present batch."""
         batch, self._batch = self._batch, None
         if batch is not None:
-            batch.cleanup.close()
+            self._optimizers.release()
+            batch.close()
 
     def close_window(self, final: bool = False) -> Window:
         self._keep_row()
@@ -274,21 +279,24 @@ class Observer:
             self._refresh_parameters()
             # Taken here, these are the weights that the forward pass used, whatever overwrote them before it.
             self._moves = self._movement.measure(self.parameters)
-        scale = internals.loss_scale(self._trainer)
+        scale = internals.loss_scale(self._trainer) if self._scales else None
         norms, factor = gradient_norms(self.parameters.tensors, scale)
+        # A second read is spent on zeros once a window, and more often only if that found some to be false.
+        if self.schedule.closing or self._underflows:
+            self._underflows = correct_underflows(self.parameters.tensors, norms, factor)
         self._loss_scale = None if scale is None else factor
         self._row = norms if self._row is None else np.maximum(self._row, norms)
         self._unread_backward = False
         self._readings += 1
-        total = math.hypot(*np.maximum(norms, 0).tolist())
+        total = math.hypot(*[norm for norm in norms.tolist() if not norm < 0])
         if not math.isfinite(total):
-            self._non_finite = norms
+            self._non_finite, self._optimizers.alert = norms, True
         elif total > 0:
             self._lost_at = None
         backward = Backward(
             self._batch, self.parameters, norms, self._histograms, self._traces_now, total, self._loss_scale
         )
-        if self._overlooked_by_ddp is not None and (norms == NO_GRADIENT).any():
+        if self._overlooked_by_ddp is not None and NO_GRADIENT in norms:
             unused = self.parameters.select((norms == NO_GRADIENT) & self.parameters.registered)
             backward.crash = _UNUSED_UNDER_DDP if set(unused) - set(map(clean, self._overlooked_by_ddp)) else ""
         self._listener(backward)

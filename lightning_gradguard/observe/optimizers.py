@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,12 +14,11 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from lightning_gradguard.observe import internals
 from lightning_gradguard.observe.leftovers import Leftovers
 from lightning_gradguard.observe.numerics import gradient_norms
-from lightning_gradguard.observe.observations import Floats, Mask, OptimizerState, Rate, Run
+from lightning_gradguard.observe.observations import Batch, Floats, Mask, OptimizerState, Rate, Run
 from lightning_gradguard.observe.parameters import Parameters
 from lightning_gradguard.observe.weights import WeightSample
 from lightning_gradguard.source.frames import Stack, current_stack
@@ -49,6 +47,9 @@ class OptimizerWatch:
         guarded: Runs the work of the hooks.
         before_update: Told of an optimizer that is about to use its gradients; says whether there are any to inspect.
         origins: Knows where optimizers and schedulers were built.
+
+    Attributes:
+        alert: Whether the next step may need a look before it uses its gradients.
     """
 
     def __init__(
@@ -61,17 +62,20 @@ class OptimizerWatch:
         self._managed: Sequence[Optimizer] = ()
         self._thread = 0
         self._step = 0
-        self._may_inspect = False
+        self.alert = True
+        # Under manual optimization, optimizers step inside `training_step`, where Dynamo would trace the hooks.
+        shield = torch.compiler.disable if run.manual else lambda hook: hook
+        self._hooks = internals.StepHooks(shield(self._pre_hook), shield(self._post_hook))
 
-    def watch(self, cleanup: ExitStack, managed: Sequence[Optimizer], step: int, may_inspect: bool) -> None:
-        """Watch until ``cleanup`` closes."""
-        self._managed, self._step, self._may_inspect = managed, step, may_inspect
-        self._thread = threading.get_ident()
-        if may_inspect:
-            cleanup.callback(register_optimizer_step_pre_hook(self._pre_hook).remove)
-        cleanup.callback(register_optimizer_step_post_hook(self._post_hook).remove)
+    def watch(self, batch: Batch, managed: Sequence[Optimizer]) -> None:
+        """Watch until ``release``."""
+        self._managed, self._step, self._thread = managed, batch.step, threading.get_ident()
+        self._hooks.install()
         if self._run.watches_leftovers:
-            self.leftovers.begin_batch(cleanup)
+            self.leftovers.begin_batch(batch.cleanup)
+
+    def release(self) -> None:
+        self._hooks.remove()
 
     def states(self, parameters: Parameters, schedulers: Sequence[Any]) -> list[OptimizerState]:
         """Describe the optimizers, given Lightning's scheduler configurations."""
@@ -85,11 +89,11 @@ class OptimizerWatch:
         self._inspected = {}
         for record in self._records.values():
             record.inspect_next = True
+        self.alert = True
         return table[:, 0], table[:, 1], table[:, 2] > 0
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _pre_hook(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if threading.get_ident() != self._thread:
+        if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
             return None
         closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
         if not callable(closure):
@@ -99,16 +103,16 @@ class OptimizerWatch:
         # Lightning computes and clips the gradients inside the closure.
         def observed_closure(*arguments: Any, **keywords: Any) -> Any:
             loss = closure(*arguments, **keywords)
-            self._guarded(self._gradients_ready, optimizer)
+            if self.alert or self._run.inspects_next_update:
+                self._guarded(self._gradients_ready, optimizer)
             return loss
 
         if kwargs.get("closure") is closure:
             return args, {**kwargs, "closure": observed_closure}
         return (args[0], observed_closure, *args[2:]), kwargs
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _post_hook(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if threading.get_ident() == self._thread:
+        if not torch.compiler.is_compiling() and threading.get_ident() == self._thread:
             self._guarded(self._stepped, optimizer)
 
     def _record(self, optimizer: Optimizer) -> _Record:
@@ -131,6 +135,7 @@ class OptimizerWatch:
                 gradient_norms(tensors, internals.pending_scale(optimizer))[0],
                 WeightSample(tensors),
             )
+            self.alert = self._run.manual or any(other.inspect_next for other in self._records.values())
 
     def _stepped(self, optimizer: Optimizer) -> None:
         record = self._record(optimizer)

@@ -27,13 +27,16 @@ class Beginning:
 
     data: Any
     index: int
-    cpu_generator: Tensor
+    cpu_generator: Tensor | None
     cuda_generator: Tensor | None
 
     @classmethod
-    def of(cls, data: Any, index: int, device: torch.device) -> Beginning:
+    def of(cls, data: Any, index: int, device: torch.device | None) -> Beginning:
+        """Without a device, the generators are left out."""
         # A step may pop items from its batch.
-        data = copy.copy(data) if isinstance(data, list | Mapping) else data
+        data = data.copy() if type(data) in (list, dict) else copy.copy(data) if isinstance(data, Mapping) else data
+        if device is None:
+            return cls(data, index, None, None)
         cuda = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
         return cls(data, index, torch.get_rng_state(), cuda)
 
@@ -48,7 +51,8 @@ def replay(trainer: Trainer, beginning: Beginning, recorder: Recorder, passes: i
         _preserve_tensors(module, undo)
         _mute_side_effects(trainer, undo)
         undo.enter_context(preserved_randomness())
-        torch.set_rng_state(beginning.cpu_generator)
+        if beginning.cpu_generator is not None:
+            torch.set_rng_state(beginning.cpu_generator)
         if beginning.cuda_generator is not None:
             torch.cuda.set_rng_state(beginning.cuda_generator, module.device)
         undo.enter_context(torch.compiler.set_stance("force_eager"))

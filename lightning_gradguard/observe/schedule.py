@@ -9,7 +9,7 @@ from lightning_gradguard.observe import internals
 _FIRST_WINDOWS = (1, 2, 3, 5, 10)
 _EARLY_BATCHES = 150
 _EARLY_LENGTH = 10
-_LENGTH = 25
+_LENGTH = 40
 # However far apart readings are, a verdict needs several of them.
 _MAX_SPAN = 10
 
@@ -22,6 +22,7 @@ class Schedule:
         step: The present batch's place on the axis of Lightning's scalars.
         continues_step: Whether it adds to the gradients of the batch before.
         accumulating: Whether the present batch has no optimizer step.
+        step_is_read: Whether the gradients of the present step are read, after its last batch.
         reading: Whether the gradients of the present batch are read.
         closing: Whether the present batch ends a window.
         span: How many batches the present reading stands for.
@@ -32,7 +33,7 @@ class Schedule:
         self._last_reading = 0
         self._next_close = 1
         self.batches = self.step = 0
-        self.continues_step = self.accumulating = self.reading = self.closing = False
+        self.step_is_read = self.continues_step = self.accumulating = self.reading = self.closing = False
         self.span = 1
 
     def advance(self, trainer: Trainer) -> None:
@@ -40,10 +41,12 @@ class Schedule:
         self.step, self.continues_step = step, self.accumulating
         self.batches += 1
         self.accumulating = accumulating
-        self.reading = not accumulating and step % self._every_n_steps == 0
+        self.step_is_read = step % self._every_n_steps == 0
+        self.reading = self.step_is_read and not accumulating
         self.closing = self.reading and self.batches >= self._next_close
         if self.reading:
             self.span, self._last_reading = min(self.batches - self._last_reading, _MAX_SPAN), self.batches
         if self.closing:
             length = _EARLY_LENGTH if self.batches < _EARLY_BATCHES else _LENGTH
+            length = max(length, 2 * self._every_n_steps)
             self._next_close = next((end for end in _FIRST_WINDOWS if end > self.batches), self.batches + length)

@@ -13,6 +13,7 @@ from torch import Tensor
 from lightning_gradguard.observe.observations import Batch, Run
 from lightning_gradguard.observe.parameters import Parameters
 from lightning_gradguard.observe.replay import Beginning, replay
+from lightning_gradguard.observe.schedule import Schedule
 from lightning_gradguard.tracing.mode import recording
 from lightning_gradguard.tracing.record import Trace
 from lightning_gradguard.tracing.recorder import Recorder
@@ -27,11 +28,13 @@ class Tracer:
         error: Why tracing has been switched off, until someone has reported it.
     """
 
-    def __init__(self, trainer: Trainer, run: Run) -> None:
+    def __init__(self, trainer: Trainer, run: Run, schedule: Schedule) -> None:
+        self._schedule = schedule
         self.error: Exception | None = None
         self._trainer, self._run = trainer, run
         self._recorder: Recorder | None = None
         self._beginnings: list[Beginning] = []
+        self._device = trainer.strategy.root_device
         self._installed = ExitStack()
         self._finished: list[Trace] = []
 
@@ -43,8 +46,12 @@ class Tracer:
             # Under accumulation the fault may lie in an earlier batch, but not at any price in memory.
             if self._beginnings and len(self._beginnings) * _bytes_in(batch.data) > _MAX_KEPT_BYTES:
                 del self._beginnings[0]
-            batch.earlier = [beginning.data for beginning in self._beginnings]
-            self._beginnings.append(Beginning.of(batch.data, index, self._trainer.strategy.root_device))
+            if self._beginnings:
+                batch.earlier = [beginning.data for beginning in self._beginnings]
+            # On a step that is not read, only a crash can call for a replay, and that needs no random numbers.
+            self._beginnings.append(
+                Beginning.of(batch.data, index, self._device if self._schedule.step_is_read else None)
+            )
         request = run.trace_request
         if request is None:
             return

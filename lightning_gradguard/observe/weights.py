@@ -22,8 +22,9 @@ class WeightSample:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         pieces = [spread_sample(tensor, _SAMPLE) for tensor in tensors]
         self._count = len(pieces)
-        self._owners = np.repeat(np.arange(len(pieces)), [len(piece) for piece in pieces])
-        self._values = np.nan_to_num(fetch_vectors(pieces), nan=1e100, posinf=1e100, neginf=-1e100)
+        self._owners = np.repeat(np.arange(len(pieces)), [piece.shape[0] for piece in pieces])
+        # Bounded, so that NaN compares equal to itself and no square overflows.
+        self._values = np.fmax(np.fmin(fetch_vectors(pieces), 1e100), -1e100)
 
     def change_since(self, earlier: WeightSample) -> Floats:
         """The norm of each tensor's change over the norm of its values; NaN if they cannot be compared."""
@@ -46,7 +47,7 @@ class WeightSample:
         return inwards > _DECAY_COSINE * self._norms(change) * self._norms(earlier._values)
 
     def _norms(self, values: Floats) -> Floats:
-        return np.sqrt(np.bincount(self._owners, np.square(np.clip(values, -1e100, 1e100)), minlength=self._count))
+        return np.sqrt(np.bincount(self._owners, values * values, minlength=self._count))
 
 
 class Moves(NamedTuple):

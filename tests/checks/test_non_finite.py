@@ -135,7 +135,7 @@ def test_a_nan_that_makes_a_distribution_raise_is_named_first():
         def loss(self, batch):
             logits = self(batch[0])
             logits = logits.sqrt() if self.global_step == 7 else logits  # here
-            return -torch.distributions.Categorical(logits=logits).log_prob(batch[1]).mean()
+            return -torch.distributions.Categorical(logits=logits, validate_args=True).log_prob(batch[1]).mean()
 
     guard = GradGuard()
     with pytest.raises(ValueError, match="invalid values"):
