@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import statistics
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,34 +13,59 @@ from lightning_gradguard.findings import ProbeResult
 from lightning_gradguard.observe.observations import FROZEN, Window
 from lightning_gradguard.reporting.report import PREFIX
 
-MAX_PARAMETERS = 256
-_PER_PARAMETER_INTERVAL = 100
+ERRORS = f"{PREFIX}/errors"
+MAX_CURVES = 256
+_PER_PARAMETER_INTERVAL = 500
 _VERDICTS = {"passed": 1.0, "inconclusive": 0.0, "failed": -1.0}
 
 
+def model_points(window: Window) -> dict[str, float]:
+    """Curves of the whole model get a point per window."""
+    if not len(window.norms):
+        return {}
+    values = {f"{PREFIX}/total_grad_norm": math.hypot(*np.maximum(window.norms[-1], 0).tolist())}
+    ratios = window.update_ratios[np.isfinite(window.update_ratios)].tolist()
+    if ratios:
+        values[f"{PREFIX}/median_update_ratio"] = statistics.median(ratios)
+    return values
+
+
 class Curves:
-    """Whole-model curves get a point per window, per-parameter curves fewer."""
+    """The curves whose number grows with the model, and is therefore capped.
+
+    Attributes:
+        remarks: What the caps left out, by kind of curve.
+    """
 
     def __init__(self) -> None:
+        self.remarks: dict[str, str] = {}
         self._cadence = Cadence(_PER_PARAMETER_INTERVAL)
+        self._probed: set[str] = set()
 
-    def points(self, window: Window) -> dict[str, float]:
-        if not len(window.norms):
+    def parameter_points(self, window: Window) -> dict[str, float]:
+        if not len(window.norms) or not self._cadence.due(window.step + 1):
             return {}
-        norms, ratios = window.norms[-1], window.update_ratios
-        with np.errstate(over="ignore"):
-            values = {f"{PREFIX}/total_grad_norm": float(np.linalg.norm(norms[~(norms < 0)]))}
-        if np.isfinite(ratios).any():
-            values[f"{PREFIX}/median_update_ratio"] = float(np.median(ratios[np.isfinite(ratios)]))
-        if self._cadence.due(window.step + 1):
-            for index in evenly(np.flatnonzero(norms != FROZEN), MAX_PARAMETERS):
-                name = window.parameters.names[index]
-                if not norms[index] < 0:
-                    values[f"{PREFIX}/grad_norm/{name}"] = float(norms[index])
-                if np.isfinite(ratios[index]):
-                    values[f"{PREFIX}/update_ratio/{name}"] = float(ratios[index])
+        norms, ratios = window.norms[-1].tolist(), window.update_ratios.tolist()
+        trainable = np.flatnonzero(window.norms[-1] != FROZEN)
+        if len(trainable) > MAX_CURVES:
+            self.remarks["parameters"] = (
+                f"curves are capped at {MAX_CURVES} of {len(trainable)} parameters, evenly spaced"
+            )
+        values = {}
+        for index in evenly(trainable, MAX_CURVES).tolist():
+            name = window.parameters.names[index]
+            if not norms[index] < 0:
+                values[f"{PREFIX}/grad_norm/{name}"] = norms[index]
+            if math.isfinite(ratios[index]):
+                values[f"{PREFIX}/update_ratio/{name}"] = ratios[index]
         return values
 
-
-def probe_curves(probes: Sequence[ProbeResult]) -> dict[str, float]:
-    return {f"{PREFIX}/probe/{probe.subject}": _VERDICTS[probe.verdict] for probe in probes}
+    def probe_points(self, probes: Sequence[ProbeResult]) -> dict[str, float]:
+        values = {}
+        for probe in probes:
+            if probe.subject in self._probed or len(self._probed) < MAX_CURVES:
+                self._probed.add(probe.subject)
+                values[f"{PREFIX}/probe/{probe.subject}"] = _VERDICTS[probe.verdict]
+            else:
+                self.remarks["probes"] = f"curves are capped at the first {MAX_CURVES} probed subjects"
+        return values

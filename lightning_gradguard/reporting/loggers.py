@@ -1,49 +1,58 @@
-"""Writes through the Trainer's own loggers."""
+"""Writes through loggers that take little more than scalars."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import os
+import re
+from collections.abc import Mapping
 from typing import Any
 
-from lightning_gradguard.reporting.markdown import render
-from lightning_gradguard.reporting.report import PREFIX, Report, Writer
-from lightning_gradguard.signals import Histogram
+from lightning_gradguard.reporting.document import FILE_NAME, as_json
+from lightning_gradguard.reporting.report import Report, Writer
+from lightning_gradguard.reporting.terminal import full_text
 
 
 class AnyLogger(Writer):
     """Every logger takes scalars."""
 
+    takes_parameter_curves = True
+
     def __init__(self, logger: Any) -> None:
         self._logger = logger
+        self._step = 0
+
+    def folder(self) -> str | None:
+        """Where this run's files go. For a logger that does not say, it is where Lightning puts checkpoints."""
+        logger = self._logger
+        if isinstance(logger.log_dir, str | os.PathLike):
+            return str(logger.log_dir)
+        if not isinstance(logger.save_dir, str | os.PathLike):
+            return None
+        version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+        return os.path.join(logger.save_dir, str(logger.name), version)
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        self._logger.log_metrics(dict(values), step=step)
+        # A probe's verdict arrives some steps late, and many loggers expect steps in order.
+        self._step = max(self._step, step)
+        self._logger.log_metrics(dict(values), step=self._step)
 
 
-class TensorBoard(AnyLogger):
-    takes_histograms = True
+class Table(AnyLogger):
+    """In a CSV file each curve is a column, which every row of the user's would have to carry."""
 
-    def histograms(self, step: int, histograms: Sequence[Histogram]) -> None:
-        for histogram in histograms:
-            self._logger.experiment.add_histogram_raw(
-                f"{PREFIX}/gradients/{histogram.name}",
-                min=histogram.minimum,
-                max=histogram.maximum,
-                num=sum(histogram.counts),
-                sum=histogram.total,
-                sum_squares=histogram.total_of_squares,
-                bucket_limits=histogram.edges,
-                bucket_counts=histogram.counts,
-                global_step=step,
-            )
+    takes_parameter_curves = False
+
+
+class MLflow(AnyLogger):
+    """Gets the report as artifacts. It has no histograms."""
+
+    def folder(self) -> None:
+        return None
+
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        # Lightning warns about any other character, and MLflow rejects longer names.
+        super().scalars(step, {re.sub(r"[^\w/. -]", "_", tag, flags=re.ASCII)[:250]: x for tag, x in values.items()})
 
     def publish(self, report: Report) -> None:
-        # One tag holds the whole report, because TensorBoard keeps only a sample of a tag's steps.
-        self._logger.experiment.add_text(f"{PREFIX}/report", render(report), global_step=report.step)
-        self._logger.experiment.flush()
-
-
-def writer_for(logger: Any) -> Writer:
-    # By name, since `lightning` and `pytorch_lightning` each have their own classes.
-    kinds = {kind.__name__ for kind in type(logger).__mro__}
-    return TensorBoard(logger) if "TensorBoardLogger" in kinds else AnyLogger(logger)
+        self._logger.experiment.log_text(self._logger.run_id, as_json(report), FILE_NAME)
+        self._logger.experiment.log_text(self._logger.run_id, full_text(report), "gradguard.txt")

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from lightning_gradguard.findings import SEVERITY_RANK, CheckStatus, Finding, ProbeResult
+from lightning_gradguard.observe.observations import Window
 from lightning_gradguard.signals import Histogram
 
 PREFIX = "gradguard"
@@ -25,12 +26,17 @@ class Report:
 
     step: int
     batches: int
-    final: bool
-    findings: Sequence[Finding]
-    probes: Sequence[ProbeResult]
-    checks: Sequence[CheckStatus]
-    frozen: Sequence[str]
-    remarks: Sequence[str]
+    final: bool = False
+    findings: Sequence[Finding] = ()
+    probes: Sequence[ProbeResult] = ()
+    checks: Sequence[CheckStatus] = ()
+    frozen: Sequence[str] = ()
+    remarks: Sequence[str] = ()
+
+    @property
+    def errors(self) -> int:
+        """How many are open."""
+        return sum(finding.severity == "error" and finding.resolved_step is None for finding in self.findings)
 
     @property
     def worst_first(self) -> list[Finding]:
@@ -50,6 +56,7 @@ class Writer:
     """A destination. Each method does nothing unless overridden."""
 
     takes_histograms = False
+    takes_parameter_curves = False
 
     def announce(self, findings: Sequence[Finding]) -> None:
         """These findings are new, or worse than before."""
@@ -59,6 +66,10 @@ class Writer:
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         """One point on each of several curves, by full tag."""
+
+    def window(self, window: Window, values: Mapping[str, float]) -> None:
+        """A window has closed, and gave these points."""
+        self.scalars(window.step, values)
 
     def histograms(self, step: int, histograms: Sequence[Histogram]) -> None:
         """Gradient histograms."""

@@ -2,20 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import groupby
-from operator import itemgetter
+from operator import itemgetter, methodcaller
 from typing import Any
 
 from lightning.pytorch import Trainer
 
 from lightning_gradguard.findings import Finding, ProbeResult
 from lightning_gradguard.observe.observations import Window
-from lightning_gradguard.reporting.curves import Curves, probe_curves
-from lightning_gradguard.reporting.loggers import writer_for
+from lightning_gradguard.reporting.curves import ERRORS, Curves, model_points
+from lightning_gradguard.reporting.event_files import TensorBoard
+from lightning_gradguard.reporting.loggers import AnyLogger, MLflow, Table
+from lightning_gradguard.reporting.monitor import Monitored
 from lightning_gradguard.reporting.report import Report, Writer
+from lightning_gradguard.reporting.report_file import ReportFile
 from lightning_gradguard.reporting.terminal import Terminal
+from lightning_gradguard.reporting.weights_and_biases import WeightsAndBiases
 from lightning_gradguard.signals import Histogram, Symptom, failure
+
+# By name, since `lightning` and `pytorch_lightning` each have their own classes.
+_WRITERS: dict[str, type[AnyLogger]] = {
+    "TensorBoardLogger": TensorBoard,
+    "WandbLogger": WeightsAndBiases,
+    "MLFlowLogger": MLflow,
+    "CSVLogger": Table,
+}
 
 
 class Reporter:
@@ -28,43 +41,70 @@ class Reporter:
     def __init__(self, trainer: Trainer) -> None:
         self.speaks = trainer.is_global_zero
         self._terminal = Terminal()
-        writers: dict[Writer, str] = {self._terminal: "terminal output"}
-        writers |= {writer_for(logger): f"logging to {type(logger).__name__}" for logger in trainer.loggers}
+        loggers = {_writer_for(logger): f"logging to {type(logger).__name__}" for logger in trainer.loggers}
+        writers = {self._terminal: "terminal output", ReportFile(list(loggers)): "report file"}
+        writers.update(loggers.items())
         self.takes_histograms = any(writer.takes_histograms for writer in writers)
         self._writers = writers if self.speaks else {}
-        self._curves = Curves() if trainer.loggers and self.speaks else None
+        self._logs = bool(loggers) and self.speaks
+        self._curves, self._monitored = Curves(), Monitored(trainer)
+        self._errors = self._step = 0
+        self._published = False
 
     def announce(self, findings: Sequence[Finding], aloud: bool | None = None) -> list[Symptom]:
         """With ``aloud``, a rank prints that otherwise would not."""
         if aloud and not self.speaks:
             self._terminal.announce(findings)
-        return self._send("announce", findings) if findings and aloud is not False else []
+        return self._send(methodcaller("announce", findings)) if findings and aloud is not False else []
 
     def publish(self, report: Report) -> list[Symptom]:
-        return self._send("publish", report)
+        self._published = True
+        # TensorBoard erases a tag's later steps when it meets an earlier one.
+        self._step = max(self._step, report.step)
+        report = replace(report, step=self._step, remarks=[*report.remarks, *self._curves.remarks.values()])
+        failures = self._send(methodcaller("publish", report))
+        if report.errors != self._errors:
+            self._errors = report.errors
+            self._monitored.update(self._errors)
+            failures += self._send(methodcaller("scalars", self._step, {ERRORS: self._errors}))
+        return failures
 
     def measure(self, window: Window) -> list[Symptom]:
-        values = self._curves.points(window) if self._curves else None
-        failures = self._send("scalars", int(window.steps[-1]), values) if values else []
+        if not self._logs:
+            return []
+        self._step = window.step
+        failures = []
         for step, counted in groupby(sorted(window.histograms, key=itemgetter(0)), key=itemgetter(0)):
             failures += self.histograms(step, [histogram for _, histogram in counted])
+        few = {**model_points(window), ERRORS: self._errors}
+        many = few | self._curves.parameter_points(window)
+        failures += self._send(lambda writer: writer.window(window, many if writer.takes_parameter_curves else few))
+        if not self._published:
+            # An earlier fit may have left its report in the same folder.
+            failures += self.publish(Report(step=window.step, batches=len(window.steps)))
         return failures
 
     def histograms(self, step: int, histograms: Sequence[Histogram]) -> list[Symptom]:
-        return self._send("histograms", step, histograms) if histograms else []
+        return self._send(methodcaller("histograms", step, histograms)) if histograms else []
 
     def probes(self, step: int, probes: Sequence[ProbeResult]) -> list[Symptom]:
-        return self._send("scalars", step, probe_curves(probes)) if probes else []
+        values = self._curves.probe_points(probes) if probes and self._logs else None
+        return self._send(methodcaller("scalars", step, values)) if values else []
 
     def close(self) -> None:
         self._writers = {}
 
-    def _send(self, method: str, *arguments: Any) -> list[Symptom]:
+    def _send(self, action: Callable[[Writer], None]) -> list[Symptom]:
         failures = []
         for writer, name in list(self._writers.items()):
             try:
-                getattr(writer, method)(*arguments)
+                action(writer)
             except Exception as error:
                 del self._writers[writer]
                 failures.append(failure(name, error))
         return failures
+
+
+def _writer_for(logger: Any) -> AnyLogger:
+    known = (_WRITERS[kind.__name__] for kind in type(logger).__mro__ if kind.__name__ in _WRITERS)
+    return next(known, AnyLogger)(logger)

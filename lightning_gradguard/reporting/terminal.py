@@ -30,8 +30,16 @@ class Terminal(Writer):
 
     def publish(self, report: Report) -> None:
         if report.final:
-            lines = [f"GradGuard: {report.headline}", *(f"  {line}" for line in summary_lines(report))]
-            _say(logging.INFO, "\n".join(lines))
+            _say(logging.INFO, _summary(report))
+
+
+def full_text(report: Report) -> str:
+    """The summary and all findings, as the terminal shows them."""
+    return "\n\n".join([_summary(report), *map(str, report.worst_first)]) + "\n"
+
+
+def _summary(report: Report) -> str:
+    return "\n".join([f"GradGuard: {report.headline}", *(f"  {line}" for line in summary_lines(report))])
 
 
 def summary_lines(report: Report) -> list[str]:

@@ -18,7 +18,7 @@ def logged(model, guard, **arguments):
 
 
 def last_report(run):
-    return run.Tensors(only(run.Tags()["tensors"]))[-1].tensor_proto.string_val[0].decode()
+    return run.Tensors("gradguard/report/text_summary")[-1].tensor_proto.string_val[0].decode()
 
 
 def curve(run, tag):

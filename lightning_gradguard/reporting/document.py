@@ -1,0 +1,39 @@
+"""The report as JSON. docs/report.md describes the format."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from lightning_gradguard.findings import Finding
+from lightning_gradguard.plain import to_plain
+from lightning_gradguard.reporting.report import Report
+
+FORMAT = 1
+FILE_NAME = "gradguard.json"
+
+
+def document(report: Report) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "headline": report.headline,
+        "step": int(report.step),
+        "batches": report.batches,
+        "final": report.final,
+        "findings": [_finding(finding) for finding in report.worst_first],
+        "probes": to_plain(list(report.probes)),
+        "checks": to_plain(list(report.checks)),
+        "frozen": list(report.frozen),
+        "remarks": list(report.remarks),
+    }
+
+
+def as_json(report: Report) -> str:
+    return json.dumps(document(report), indent=2) + "\n"
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    data: dict[str, Any] = to_plain(finding)
+    if finding.location is not None:
+        data["location"]["short"] = str(finding.location)
+    return data

@@ -1,0 +1,73 @@
+"""Writes to TensorBoard. Each event has a cost of its own, so whatever belongs to one step shares one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_TENSOR, Summary
+from tensorboard.compat.proto.types_pb2 import DT_STRING, DT_UINT8
+
+from lightning_gradguard.dashboard import records
+from lightning_gradguard.observe.observations import Window
+from lightning_gradguard.reporting.document import document
+from lightning_gradguard.reporting.heat_map import HeatMap
+from lightning_gradguard.reporting.loggers import AnyLogger
+from lightning_gradguard.reporting.markdown import render
+from lightning_gradguard.reporting.report import PREFIX, Report
+from lightning_gradguard.signals import Histogram
+
+
+class TensorBoard(AnyLogger):
+    takes_histograms = True
+
+    def __init__(self, logger: Any) -> None:
+        super().__init__(logger)
+        self._map = HeatMap()
+
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        self._write(step, _summary(values, {}))
+
+    def window(self, window: Window, values: Mapping[str, float]) -> None:
+        step = int(window.steps[-1]) if len(window.steps) else window.step
+        self._write(step, _summary(values, self._map.add(window)))
+
+    def histograms(self, step: int, histograms: Sequence[Histogram]) -> None:
+        summary = Summary()
+        for one in histograms:
+            counted = summary.value.add(tag=f"{PREFIX}/gradients/{one.name}").histo
+            counted.min, counted.max, counted.num = one.minimum, one.maximum, sum(one.counts)
+            counted.sum, counted.sum_squares = one.total, one.total_of_squares
+            counted.bucket_limit.extend(one.edges)
+            counted.bucket.extend(one.counts)
+        self._write(step, summary)
+
+    def publish(self, report: Report) -> None:
+        # One tag holds the whole report, because TensorBoard keeps only a sample of a tag's steps.
+        summary = _summary({}, {records.REPORT_TAG: records.pack({"report": document(report)})})
+        text = summary.value.add(tag=f"{PREFIX}/report/text_summary")
+        text.metadata.plugin_data.plugin_name = "text"
+        text.tensor.dtype = DT_STRING
+        text.tensor.tensor_shape.dim.add(size=1)
+        text.tensor.string_val.append(render(report).encode(errors="backslashreplace"))
+        self._write(report.step, summary)
+        self._logger.experiment.flush()
+
+    def _write(self, step: int, summary: Any) -> None:
+        experiment = self._logger.experiment
+        if experiment.file_writer is None:
+            # A closed `SummaryWriter` opens a new file when it is next used, but has no public way to ask for that.
+            experiment._get_file_writer()
+        experiment.file_writer.add_summary(summary, step)
+
+
+def _summary(scalars: Mapping[str, float], tab_records: Mapping[str, bytes]) -> Any:
+    summary = Summary()
+    for tag, scalar in scalars.items():
+        summary.value.add(tag=tag, simple_value=scalar)
+    for tag, record in tab_records.items():
+        value = summary.value.add(tag=tag)
+        value.metadata.plugin_data.plugin_name, value.metadata.data_class = records.PLUGIN, DATA_CLASS_TENSOR
+        value.tensor.dtype, value.tensor.tensor_content = DT_UINT8, record
+        value.tensor.tensor_shape.dim.add(size=len(record))
+    return summary
