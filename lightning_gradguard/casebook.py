@@ -29,12 +29,12 @@ class Casebook:
         reporter: The writers.
         owners: Where results go, each with the check whose findings it takes, or None for all.
         world_size: The number of ranks.
+        in_child: Results must also be left for a parent process.
 
     Attributes:
         batches: How many batches have begun.
         frozen: The modules and parameters that require no gradient.
         triggers: The findings that call for the action and have not had it.
-        hands_over: Results must also be left for a parent process.
     """
 
     def __init__(
@@ -44,13 +44,15 @@ class Casebook:
         reporter: Reporter,
         owners: Sequence[tuple[Check | None, Results]],
         world_size: int,
+        in_child: bool,
     ) -> None:
         self.batches = 0
         self.frozen: Sequence[str] = ()
         self.triggers: list[Finding] = []
-        self.hands_over = False
         self._options, self._panel, self._reporter, self._owners = options, panel, reporter, owners
         self._world_size = world_size
+        for _, results in owners:
+            results.in_child = in_child
         self.clear()
 
     def clear(self) -> None:
@@ -98,7 +100,7 @@ class Casebook:
         for check, results in self._owners:
             own = [f for f in findings if check is None or f.code in check.codes or f.subjects == (name_of(check),)]
             results.update(own, probes)
-            if self.hands_over and (self._reporter.speaks if aloud is None else aloud):
+            if results.in_child and (self._reporter.speaks if aloud is None else aloud):
                 results.hand_over()
 
     def _report(self, step: int, final: bool = False, remarks: Sequence[str] = ()) -> Report:

@@ -89,7 +89,12 @@ class Diagnosis:
         return [case.finding for case in {id(case): case for case in news if case is not None}.values()]
 
     def memory(self) -> dict[str, Any]:
-        return {"cases": to_plain(self._cases), "explained": dict(self.explained), "used": sorted(self.ignore.used)}
+        return {
+            "cases": to_plain(self._cases),
+            "waiting": to_plain(list(self._waiting.values())),
+            "explained": dict(self.explained),
+            "used": sorted(self.ignore.used),
+        }
 
     def recall(self, memory: dict[str, Any]) -> None:
         for data in memory["cases"]:
@@ -98,6 +103,10 @@ class Diagnosis:
                 case = _Case(symptom, data["step"], list(data["open_subjects"]), dict(data["remarks"]))
                 case.resolved_step, case.finding = data["resolved_step"], from_plain(Finding, data["finding"])
                 self._cases.append(case)
+        for data, since in memory["waiting"]:
+            symptom = from_plain(Symptom, data)
+            if self.ignore.remaining_subjects(symptom) is not None:
+                self._waiting[_key(symptom)] = symptom, since
         self.explained = dict(memory["explained"])
         self.ignore.used.update(memory["used"])
         self.revision += 1
@@ -155,12 +164,10 @@ class Diagnosis:
     def _recover(self, recovery: Recovery, step: int) -> None:
         recovered = set(recovery.subjects)
         for key, (symptom, _) in list(self._waiting.items()):
-            if symptom.code == recovery.code and (not recovered or recovered >= set(symptom.subjects)):
+            if _concerns(recovery, symptom) and (not recovered or recovered >= set(symptom.subjects)):
                 del self._waiting[key]
         for case in self._cases:
-            if case.symptom.code != recovery.code or case.resolved_step is not None:
-                continue
-            if recovery.ranks and case.symptom.ranks and set(recovery.ranks).isdisjoint(case.symptom.ranks):
+            if not _concerns(recovery, case.symptom) or case.resolved_step is not None:
                 continue
             remaining = [subject for subject in case.open_subjects if recovered and subject not in recovered]
             if recovered and remaining == case.open_subjects:
@@ -217,6 +224,11 @@ class Diagnosis:
 
     def _are_parameters(self, symptom: Symptom) -> bool:
         return set(symptom.subjects) <= set(self.parameters)
+
+
+def _concerns(recovery: Recovery, symptom: Symptom) -> bool:
+    elsewhere = recovery.ranks and symptom.ranks and set(recovery.ranks).isdisjoint(symptom.ranks)
+    return symptom.code == recovery.code and not elsewhere
 
 
 def _joined(one: Symptom, other: Symptom) -> tuple[int, ...]:

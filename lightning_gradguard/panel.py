@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from lightning_gradguard.findings import CheckStatus, Finding
+from lightning_gradguard.plain import to_plain
 from lightning_gradguard.settings import SettingError
 from lightning_gradguard.signals import Signal, failure
 
@@ -67,15 +68,19 @@ class Panel:
     def memory(self) -> tuple[dict[str, Any], list[Signal]]:
         memories: dict[str, Any] = {}
         signals: list[Signal] = []
+
+        def keep(check: Check) -> None:
+            memories[name_of(check)] = to_plain(check.memory())
+
         for check in self.checks:
             if name_of(check) not in self._off:
-                signals += self._call(name_of(check), lambda one: memories.update({name_of(one): one.memory()}), check)
+                signals += self._call(name_of(check), keep, check)
         return memories, signals
 
     def recall(self, memories: dict[str, Any]) -> None:
         for check in self.checks:
             if name_of(check) in memories and name_of(check) not in self._off:
-                check.recall(memories[name_of(check)])
+                check.recall(to_plain(memories[name_of(check)]))  # a copy, which the check may keep
 
     def statuses(self, findings: Sequence[Finding], explained: dict[str, str]) -> list[CheckStatus]:
         return [self._status(check, findings, explained) for check in self.checks if check.codes]

@@ -24,14 +24,15 @@ class Results:
 
     Attributes:
         original: The results of the callback that this one's was copied from, which get the same.
+        in_child: This is a spawned process's copy, which must not take what is left for the parent.
     """
 
     def __init__(self) -> None:
         self.original: Results | None = None
+        self.in_child = False
         self._findings: Sequence[Finding] = ()
         self._probes: Sequence[ProbeResult] = ()
         self._name = f"gradguard-{uuid.uuid4().hex}.json"
-        self._is_child = False
         weakref.finalize(self, _remove_if_parent, self._name, os.getpid())
 
     @property
@@ -51,14 +52,13 @@ class Results:
 
     def hand_over(self) -> None:
         """Leave the results for the parent. Without room for the file, they are still printed and logged."""
-        self._is_child = True
         with suppress(OSError):
             with tempfile.NamedTemporaryFile("w", encoding="utf-8", prefix="gradguard-", delete=False) as file:
                 json.dump(to_plain([self._findings, self._probes]), file)
             os.replace(file.name, _path(self._name))
 
     def _collect(self) -> None:
-        if not self._is_child:
+        if not self.in_child:
             with suppress(OSError):
                 findings, probes = json.loads(_path(self._name).read_text(encoding="utf-8"))
                 self.update([from_plain(Finding, f) for f in findings], [from_plain(ProbeResult, p) for p in probes])

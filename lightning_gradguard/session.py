@@ -5,20 +5,20 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from lightning_gradguard import consensus, names
+from lightning_gradguard import consensus, names, saved_state
 from lightning_gradguard.casebook import Casebook
 from lightning_gradguard.findings import GradGuardError
 from lightning_gradguard.observe import strategies
 from lightning_gradguard.observe.observations import FROZEN, Backward, Incident, Window
 from lightning_gradguard.observe.observer import Observer
-from lightning_gradguard.observe.ranks import Ranks
+from lightning_gradguard.observe.ranks import Pool, Ranks
 from lightning_gradguard.observe.runs import describe_run
 from lightning_gradguard.observe.schedule import Schedule
 from lightning_gradguard.options import Options
@@ -33,7 +33,6 @@ from lightning_gradguard.tracing.selftest import why_tracing_fails
 if TYPE_CHECKING:
     from lightning_gradguard.checks.base import Check
 
-STATE_FORMAT = 1
 Result = TypeVar("Result")
 
 
@@ -66,13 +65,13 @@ class Session:
         self._reporter = Reporter(trainer)
         self._ranks = Ranks(trainer)
         owners = [*((None, results) for _, results in guards), *checks]
-        self._casebook = Casebook(self._options, self._panel, self._reporter, owners, self._ranks.count)
-        self._casebook.hands_over = strategies.runs_in_child_process(trainer)
+        in_child = strategies.runs_in_child_process(trainer)
+        self._casebook = Casebook(self._options, self._panel, self._reporter, owners, self._ranks.count, in_child)
         self._schedule = Schedule(self._options.every_n_steps)
         self._observer: Observer | None = None
         self._outbox: list[consensus.Said] = []
         self._saved: dict[str, Any] | None = None
-        self._started = self._ended = self._finished = self._sharded = False
+        self._started = self._ended = self._finished = self._sharded = self._stranded = False
         self._lost_at: int | None = None
         self._origins, self._setting_up = Origins(), ExitStack()
         if self._options.trace and not why_tracing_fails():
@@ -116,7 +115,7 @@ class Session:
 
     def finish(self, exception: BaseException | None = None) -> None:
         """Judge what is left, and give the summary. The other ranks may be gone, so nothing here waits for them."""
-        self._ranks.connected = False
+        self._ranks.part()
         if exception is not None and self._observer is not None:
             self._guarded(self._observer.on_exception, exception)
         self.release()
@@ -125,6 +124,8 @@ class Session:
         self._finished = True
         if not self._ended:
             self._close_window(final=True)
+        elif self._outbox:  # a writer failed on the last window
+            self._guarded(self._hear_window, [self._outbox], True)
         self._guarded(self._summarise)
         self._reporter.close()
 
@@ -137,9 +138,23 @@ class Session:
         return state or self._saved or {}
 
     def restore(self, state: dict[str, Any]) -> None:
-        """Keep a checkpoint's state for the first batch; the checks cannot start before that."""
-        if not self._started:
+        """Take back the findings, and keep the rest for the first batch; the checks cannot start before that."""
+        if self._started or not state:
+            return
+        self._casebook.clear()
+        try:
+            self._casebook.recall(saved_state.unseal(state))
             self._saved = state
+        except Exception as error:
+            self._start_afresh(error)
+
+    def _start_afresh(self, error: Exception) -> None:
+        self._saved = None
+        self._casebook.clear()
+        if self._reporter.speaks:
+            with suppress(UserWarning):  # raised where warnings are errors
+                message = f"GradGuard cannot read its state in the checkpoint and starts afresh: {error!r}"
+                warnings.warn(message, stacklevel=2)
 
     def _start(self, trainer: Trainer) -> None:
         run, limits = describe_run(trainer, self._options.trace, self._options.replay)
@@ -149,12 +164,9 @@ class Session:
         signals = self._panel.ask("start", run)
         if self._saved:
             try:
-                self._recall(self._saved)
+                self._panel.recall(saved_state.unseal(self._saved)["checks"])
             except Exception as error:
-                warnings.warn(
-                    f"GradGuard cannot read its state in the checkpoint and starts afresh: {error!r}", stacklevel=2
-                )
-                self._casebook.clear()
+                self._start_afresh(error)
                 self._panel.ask("start", run)
         self._started = True
         self._observer = Observer(trainer, run, self._schedule, self._on_event, self._guarded, self._origins)
@@ -163,13 +175,7 @@ class Session:
     def _state(self) -> dict[str, Any]:
         memories, failures = self._panel.memory()
         self._say(failures)
-        return {"format": STATE_FORMAT, "checks": memories, **self._casebook.memory()}
-
-    def _recall(self, state: dict[str, Any]) -> None:
-        if state["format"] != STATE_FORMAT:
-            raise ValueError(f"its format is {state['format']!r}, and this release reads {STATE_FORMAT}")
-        self._casebook.recall(state)
-        self._panel.recall(state["checks"])
+        return saved_state.seal({"checks": memories, **self._casebook.memory()})
 
     def _ends_on(self, code: str) -> bool:
         return self._options.action != "warn" and not self._casebook.diagnosis.ignore.drops_all(code)
@@ -185,9 +191,17 @@ class Session:
             return
         self._casebook.diagnosis.parameters = event.parameters.select(event.norms != FROZEN)
         if isinstance(event, Incident):
-            self._say(self._panel.ask("on_incident", event))
+            say = self._say_before_crash if event.kind == "exception" else self._say
+            say(self._panel.ask("on_incident", event))
+        elif event.ran and self._reduction_is_unfinished() is False:
+            # DDP does not know of a parameter that was unfrozen after it wrapped the model.
+            self._on_event(replace(event, crash=""))
         else:
             self._say_before_crash(self._panel.ask("after_backward", event))
+
+    def _reduction_is_unfinished(self) -> bool | None:
+        trainer = self._trainer()
+        return None if trainer is None else strategies.reduction_is_unfinished(trainer.strategy.model)
 
     def _end_batch(self, observer: Observer, outputs: Any) -> None:
         self._say(self._panel.ask("after_batch", observer.end_batch(outputs)))
@@ -199,17 +213,21 @@ class Session:
 
     def _close_window(self, final: bool) -> None:
         window = self._guarded(self._observer.close_window, final) if self._observer is not None else None
-        window = self._ranks.combine(window, self._sharded)
+        if self._ranks.connected and self._reduction_is_unfinished():
+            # Others may wait inside their backward pass, where a collective of ours would meet one of DDP's.
+            self._ranks.part()
+        pool = self._ranks.pool(window, self._sharded) if self._ranks.connected else None
         # One rank's shards alone would look like faults.
-        if window is not None and (window.shard is None or self._ranks.connected or self._ranks.count == 1):
-            self._guarded(self._examine, window)
+        if window is not None and (window.shard is None or pool is not None or self._ranks.count == 1):
+            self._guarded(self._examine, window, pool)
         said, self._outbox = self._outbox, []
         outboxes = self._ranks.gather(said)
         self._guarded(self._hear_window, outboxes, final)
         if final:
             self._saved, self._observer, self._ended = self.state(), None, True
 
-    def _examine(self, window: Window) -> None:
+    def _examine(self, window: Window, pool: Pool | None) -> None:
+        window = window if pool is None else pool.widen(window)
         if len(window.norms):
             frozen = window.norms.max(axis=0) == FROZEN
             self._casebook.diagnosis.parameters = window.parameters.select(~frozen)
@@ -247,6 +265,7 @@ class Session:
         ranks, first = self._ranks.those_who_meet(event)
         self._casebook.hear([replace(symptom, ranks=ranks) for symptom in symptoms], self._schedule.step, False, first)
         self._ranks.wait_until_told(event, teller=first)
+        self._stranded = len(ranks) < self._ranks.count
 
     def _summarise(self) -> None:
         module = self._module()
@@ -262,7 +281,7 @@ class Session:
         if self._observer is not None:
             self._guarded(action, self._observer, *arguments)
         # Ranks that cannot share their findings agree on the action only where a window closes.
-        if self._casebook.triggers and (self._ranks.count == 1 or self._ranks.connected):
+        if self._casebook.triggers and not self._must_vote:
             self._act()
 
     def _guarded(self, action: Callable[..., Result], *arguments: Any) -> Result | None:
@@ -278,15 +297,20 @@ class Session:
                 self._guarded(self._say, [failure("GradGuard", error)])
             return None
 
+    @property
+    def _must_vote(self) -> bool:
+        return self._ranks.count > 1 and not (self._ranks.connected or self._ranks.parted)
+
     def _act(self) -> None:
         triggers, self._casebook.triggers = self._casebook.triggers, []
         trainer = self._trainer()
         if self._options.action == "warn" or trainer is None:
             return
         decided = bool(triggers)
-        if self._ranks.count > 1 and not self._ranks.connected:
+        if self._must_vote:
             decided = trainer.strategy.reduce_boolean_decision(decided, all=False)
-        if decided and self._options.action == "stop":
+        # A rank that the others cannot join would wait for them forever if it only stopped.
+        if decided and self._options.action == "stop" and not self._stranded:
             trainer.should_stop = True
         elif decided:
             error = GradGuardError(triggers)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -14,10 +15,25 @@ from torch import distributed
 from torchmetrics import CatMetric
 
 from lightning_gradguard.observe import internals, shards
-from lightning_gradguard.observe.observations import Floats, Window
+from lightning_gradguard.observe.observations import Floats, Shard, Window
 
 Item = TypeVar("Item")
 _WAIT_FOR_OTHERS = 5.0
+
+
+@dataclass(frozen=True)
+class Pool:
+    """What all ranks saw in one window. Using it takes no communication, so it may fail on one rank alone."""
+
+    loss_steps: NDArray[np.int64]
+    losses: Floats
+    pieces: list[Shard | None]
+    lost_at: int | None
+
+    def widen(self, window: Window) -> Window:
+        """Make one rank's window that of the whole job."""
+        window = replace(window, loss_steps=self.loss_steps, losses=self.losses)
+        return shards.whole(replace(window, lost_at=self.lost_at), self.pieces) if self.pieces else window
 
 
 class Ranks:
@@ -25,12 +41,18 @@ class Ranks:
 
     Attributes:
         connected: There are several, and they can exchange objects.
+        parted: The others may be gone, or stuck in a collective of their own, so none of ours may begin.
     """
 
     def __init__(self, trainer: Trainer) -> None:
         self.rank, self.count = trainer.global_rank, trainer.world_size
         self.connected = self.count > 1 and distributed.is_available() and distributed.is_initialized()
+        self.parted = False
+        self._joined = self.connected
         self._device = trainer.strategy.root_device
+
+    def part(self) -> None:
+        self.connected, self.parted = False, True
 
     def gather(self, item: Item) -> list[Item]:
         """Every rank's item, on every rank."""
@@ -40,43 +62,39 @@ class Ranks:
         distributed.all_gather_object(items, item)
         return items
 
-    def combine(self, window: Window | None, sharded: bool) -> Window | None:
-        """Make a window that of the whole job. A rank whose observer has failed takes part with None."""
-        if not self.connected:
-            return window
+    def pool(self, window: Window | None, sharded: bool) -> Pool:
+        """Exchange the ranks' windows. A rank whose observer has failed takes part with None."""
         steps, losses = self._gather_losses(window)
-        pieces = self.gather(window.shard if window else None) if sharded else []
-        if window is None:
-            return None
-        window = replace(window, loss_steps=steps, losses=losses)
-        return shards.whole(window, pieces) if sharded else window
+        views = self.gather((window.shard, window.lost_at) if window else (None, None)) if sharded else []
+        lost_at = min((step for _, step in views if step is not None), default=None)
+        return Pool(steps, losses, [piece for piece, _ in views], lost_at)
 
     def those_who_meet(self, event: str) -> tuple[list[int], bool]:
         """Which ranks reach an event, and whether this is the first of them.
 
         No collective can tell, since the others may be stuck in one of their own; the job's key-value store can.
         """
-        store = internals.job_store() if self.connected else None
-        if store is None:
-            return [self.rank], True
         keys = [f"gradguard/{event}/{rank}" for rank in range(self.count)]
-        store.set(keys[self.rank], "1")
-        deadline = time.monotonic() + _WAIT_FOR_OTHERS
-        while not store.check(keys) and time.monotonic() < deadline:
-            time.sleep(0.05)
-        met = [rank for rank, key in enumerate(keys) if store.check([key])]
+        met = self._await(keys, own=keys[self.rank]) or [self.rank]
         return met, met[0] == self.rank
 
     def wait_until_told(self, event: str, teller: bool) -> None:
         """Hold back the crash of the other ranks, which would end the job, until one has said what it found."""
-        store = internals.job_store() if self.connected else None
-        if store is None:
-            return
-        key, deadline = f"gradguard/{event}/told", time.monotonic() + _WAIT_FOR_OTHERS
-        if teller:
-            store.set(key, "1")
-        while not store.check([key]) and time.monotonic() < deadline:
-            time.sleep(0.05)
+        key = f"gradguard/{event}/told"
+        self._await([key], own=key if teller else None)
+
+    def _await(self, keys: list[str], own: str | None) -> list[int]:
+        """Set one key, wait a little for all, and say which are there."""
+        with suppress(RuntimeError, ValueError):  # the store ends with the rank that hosts it
+            store = internals.job_store() if self._joined else None
+            if store is not None:
+                if own is not None:
+                    store.set(own, "1")
+                deadline = time.monotonic() + _WAIT_FOR_OTHERS
+                while not store.check(keys) and time.monotonic() < deadline:
+                    time.sleep(0.05)
+                return [index for index, key in enumerate(keys) if store.check([key])]
+        return []
 
     def _gather_losses(self, window: Window | None) -> tuple[NDArray[np.int64], Floats]:
         """The mean over ranks of each batch's loss."""

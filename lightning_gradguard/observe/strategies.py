@@ -36,6 +36,18 @@ def runs_in_child_process(trainer: Trainer) -> bool:
     return bool({"_MultiProcessingLauncher", "_XLALauncher"} & set(_class_names(trainer.strategy.launcher)))
 
 
+def reduction_is_unfinished(model: object) -> bool | None:
+    """Whether DDP still waits for a gradient of the last backward pass; None if there is no telling."""
+    check = getattr(getattr(model, "reducer", None), "_check_reducer_finalized", None)
+    if check is None:
+        return None
+    try:
+        check()
+    except RuntimeError:
+        return True
+    return False
+
+
 def shares_of_whole(trainer: Trainer, parameters: Parameters) -> Floats:
     """For each parameter, one over the number of ranks that hold the same piece of it."""
     pieces: dict[int, int] = {}

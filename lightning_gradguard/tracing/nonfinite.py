@@ -36,7 +36,8 @@ def find_birth(trace: Trace) -> Birth | None:
         birth = _in_forward(backward.loss) if _is_bad(backward.loss.largest) else _in_backward(backward)
         if birth is not None:
             return birth
-    return None
+    # A replay ends early where the step would communicate with other ranks.
+    return None if trace.passes else find_birth_before_exception(trace)
 
 
 def find_birth_before_exception(trace: Trace) -> Birth | None:
