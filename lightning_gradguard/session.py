@@ -228,6 +228,8 @@ class Session:
 
     def _examine(self, window: Window, pool: Pool | None) -> None:
         window = window if pool is None else pool.widen(window)
+        if self._sharded and (trainer := self._trainer()) is not None and trainer.strategy.model is not None:
+            window.parameters.unflattened = strategies.unflattened_shapes(trainer.strategy.model)
         if len(window.norms):
             frozen = window.norms.max(axis=0) == FROZEN
             self._casebook.diagnosis.parameters = window.parameters.select(~frozen)

@@ -22,7 +22,8 @@ def cancelled_biases(parameters: Parameters, zero: Mask, learning: Mask) -> Mask
 
 def matrices(parameters: Parameters) -> Mask:
     """Weights with several dimensions. The gradient of a vector is mere noise in many healthy models."""
-    shapes = [tensor.shape if size else () for tensor, size in zip(parameters.tensors, parameters.sizes, strict=True)]
+    sized = zip(parameters.tensors, parameters.sizes, strict=True)
+    shapes = [parameters.unflattened.get(id(tensor), tensor.shape) if size else () for tensor, size in sized]
     wide = [sum(length > 1 for length in shape) > 1 or len(shape) == 2 for shape in shapes]
     return np.array([is_wide and not is_bias(name) for name, is_wide in zip(parameters.names, wide, strict=True)], bool)
 

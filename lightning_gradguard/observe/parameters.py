@@ -21,6 +21,7 @@ class Parameters:
         tensors: The tensors themselves.
         sizes: The number of elements of each; 0 for a lazy parameter that has no shape yet.
         registered: Which of them ``module.parameters()`` yields.
+        unflattened: The true shapes, by ``id``, of those that a strategy stores as flat pieces.
     """
 
     def __init__(self, module: nn.Module, unregistered: Mapping[str, Tensor] | None = None) -> None:
@@ -32,6 +33,7 @@ class Parameters:
         self.tensors = [tensor for _, tensor in named]
         self.sizes = np.array([0 if is_lazy(tensor) else tensor.numel() for tensor in self.tensors], dtype=np.int64)
         self.registered = np.arange(len(named)) < count
+        self.unflattened: Mapping[int, Sequence[int]] = {}
         self.index = {id(tensor): index for index, tensor in enumerate(self.tensors)}
 
     def __len__(self) -> int:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from lightning.pytorch import Trainer
+from torch import nn
 
 from lightning_gradguard.observe.observations import Floats
 from lightning_gradguard.observe.parameters import Parameters
@@ -57,6 +59,15 @@ def shares_of_whole(trainer: Trainer, parameters: Parameters) -> Floats:
             count = 1 if wrapper.sharding_strategy.name == "NO_SHARD" else wrapper.world_size
             pieces.update({id(parameter): count for parameter in module.parameters()})
     return np.array([pieces.get(id(tensor), _pieces(tensor)) / trainer.world_size for tensor in parameters.tensors])
+
+
+def unflattened_shapes(module: nn.Module) -> dict[int, Sequence[int]]:
+    """The shapes that FSDP's parameters had before it flattened them, by ``id``."""
+    shapes: dict[int, Sequence[int]] = {}
+    for part in module.modules():
+        flat = getattr(getattr(part, "_handle", None), "flat_param", None)
+        shapes.update(zip(map(id, getattr(flat, "_params", None) or ()), getattr(flat, "_shapes", ()), strict=False))
+    return shapes
 
 
 def _pieces(tensor: Any) -> int:

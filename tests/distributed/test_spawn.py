@@ -1,0 +1,43 @@
+"""Strategies whose workers are child processes: the parent's callback still gets the results."""
+
+import lightning as L
+from distributed.pair import succeed
+from distributed.subjects import ReadsInWorkers
+from kit import ENCODER, QUIET, Classifier, ForgottenEncoder, alerts, classification, only
+
+from lightning_gradguard import GradGuard, StaleWeights
+
+
+def parent(strategy, callback, *kinds):
+    told = []
+    for kind in kinds:
+        arguments = {**QUIET, "devices": 2, "strategy": strategy, "max_steps": 60}
+        try:
+            L.Trainer(**arguments, callbacks=[callback]).fit(kind(), classification())
+        except Exception as error:
+            told.append(str(error))
+        told.append((alerts(callback), callback.probes))
+    return told
+
+
+def as_parent(*arguments):
+    return only(succeed(parent, *arguments, ranks=1, joined=False))
+
+
+def test_findings_and_probes_reach_the_parent_of_ddp_spawn():
+    outcome = as_parent("ddp_spawn", GradGuard(), ReadsInWorkers)
+    findings, probes = only(outcome.value)
+    assert only(findings).subjects == ENCODER
+    assert probes
+    assert outcome.printed.count("error[stale-weights]") == 1
+
+
+def test_they_reach_it_when_the_workers_raise():
+    error, (findings, _) = as_parent("ddp_fork", GradGuard(action="raise"), ForgottenEncoder).value
+    assert "GradGuardError" in error
+    assert only(findings).code == "stale-weights"
+
+
+def test_a_healthy_fit_replaces_the_findings_of_the_one_before():
+    broken, healthy = as_parent("ddp_fork", StaleWeights(), ForgottenEncoder, Classifier).value
+    assert (len(broken[0]), len(healthy[0])) == (1, 0)

@@ -1,0 +1,219 @@
+"""Saving and resuming: our state is kept, and is never the reason why a checkpoint does not load."""
+
+import enum
+import pickletools
+import subprocess
+import sys
+import warnings
+import zipfile
+from collections import defaultdict, deque
+from pathlib import Path
+
+import lightning as L
+import numpy as np
+import pytest
+import torch
+from kit import (
+    ENCODER,
+    QUIET,
+    Classifier,
+    ForgottenEncoder,
+    StopAfter,
+    alerts,
+    classification,
+    fingerprint,
+    fit,
+    only,
+)
+
+from lightning_gradguard import Check, GradGuard, MissingGradients, Symptom, saved_state
+
+FORMAT_1 = Path(__file__).parent / "fixtures" / "format_1.ckpt"
+
+
+def save(module, *callbacks, steps=60):
+    fit(module, *callbacks, steps=steps).save_checkpoint("saved.ckpt")
+    return torch.load("saved.ckpt", weights_only=True)
+
+
+def resume(module, *callbacks, steps=30, path="saved.ckpt", **arguments):
+    trainer = L.Trainer(**{**QUIET, "max_epochs": -1, **arguments}, callbacks=[*callbacks, StopAfter(steps)])
+    trainer.fit(module, classification(), ckpt_path=path)
+    return trainer
+
+
+def types_in(value):
+    children = [*value, *value.values()] if type(value) is dict else value if type(value) is list else []
+    return {type(value)}.union(*map(types_in, children))
+
+
+def test_the_state_is_plain_data_with_a_format():
+    state = save(ForgottenEncoder(), GradGuard(), steps=210)["callbacks"]["GradGuard"]
+    assert state["format"] == 1
+    assert types_in(state) <= {dict, list, str, int, float, bool, type(None)}
+
+
+def test_a_resumed_run_keeps_its_findings_and_does_not_announce_them_again(capsys):
+    before, after = GradGuard(), GradGuard()
+    save(ForgottenEncoder(), before)
+    assert "[stale-weights]" in capsys.readouterr().err
+    resume(ForgottenEncoder(), after, steps=50)
+    assert only(alerts(after)) == only(alerts(before))
+    assert "[stale-weights]" not in capsys.readouterr().err
+
+
+def test_so_does_one_that_has_no_step_left():
+    before, after = GradGuard(), GradGuard()
+    save(ForgottenEncoder(), before)
+    resume(ForgottenEncoder(), after, max_steps=60)
+    assert (only(after.findings), after.probes) == (only(before.findings), before.probes)
+
+
+def test_a_finding_is_resolved_when_the_resumed_code_is_fixed():
+    class Cut(Classifier):
+        def forward(self, x):
+            return self.head(self.encoder(x).detach())
+
+    guard = GradGuard()
+    save(Cut(), GradGuard())
+    resume(Classifier(), guard)
+    assert only(alerts(guard)).resolved_step == 60
+
+
+def test_evidence_adds_up_across_a_resume():
+    class Spare(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.spare = torch.nn.Linear(2, 2)
+
+    before, after = MissingGradients(patience=80), MissingGradients(patience=80)
+    save(Spare(), before)
+    resume(Spare(), after, steps=30)
+    assert (alerts(before), only(alerts(after)).subjects) == ([], ("spare.weight", "spare.bias"))
+
+
+def test_a_symptom_that_was_waiting_for_its_cause_survives():
+    class SaysOnce(Check):
+        def examine(self, window):
+            if window.step == 19:
+                yield Symptom(code="once", severity="warning", message="said once", follows="*")
+
+    saver = L.pytorch.callbacks.ModelCheckpoint(".", "saved", every_n_train_steps=25)
+    fit(Classifier(), GradGuard(extra_checks=[SaysOnce()]), saver, steps=26, enable_checkpointing=True)
+    guard = GradGuard(extra_checks=[SaysOnce()])
+    resume(Classifier(), guard)
+    assert only(alerts(guard)).code == "once"
+
+
+def test_resumed_training_is_bit_identical():
+    def train(guarded):
+        L.seed_everything(0, verbose=False)
+        save(Classifier(), *[GradGuard()] * guarded)
+        return fingerprint(resume(Classifier(), *[GradGuard()] * guarded))
+
+    assert train(True) == train(False)
+
+
+def test_a_checkpoint_loads_where_the_package_is_not_installed():
+    save(ForgottenEncoder(), GradGuard())
+    script = f"""
+import sys
+sys.modules["lightning_gradguard"] = None
+sys.path.insert(0, {str(Path(__file__).parent)!r})
+from kit import *
+ForgottenEncoder.load_from_checkpoint("saved.ckpt")
+trainer = L.Trainer(**QUIET, max_steps=65)
+trainer.fit(ForgottenEncoder(), classification(), ckpt_path="saved.ckpt")
+print(trainer.global_step)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=200)
+    assert result.stdout.split()[-1:] == ["65"], result.stderr
+
+
+def test_a_checkpoint_saved_without_the_guard_resumes_with_it():
+    guard = GradGuard()
+    save(ForgottenEncoder())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        resume(ForgottenEncoder(), guard, steps=60)
+    assert only(alerts(guard)).step >= 60
+    assert [warning for warning in caught if "GradGuard" in str(warning.message)] == []
+
+
+def with_wrong_value(state):
+    state["contents"]["diagnosis"]["cases"][0]["finding"]["step"] = "late"
+    return state
+
+
+def with_unknown_memory(state):
+    state["contents"]["checks"]["StaleWeights"] = {"from": "another release"}
+    return saved_state.seal(state["contents"])
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda state: {**state, "format": 2},
+        lambda state: {"format": 1},
+        lambda state: "text",
+        lambda state: {**state, "contents": torch.ones(3)},
+        with_wrong_value,
+        with_unknown_memory,
+    ],
+)
+def test_unknown_or_damaged_state_gives_one_warning_and_a_fresh_start(damage):
+    checkpoint, guard = save(ForgottenEncoder(), GradGuard()), GradGuard()
+    checkpoint["callbacks"]["GradGuard"] = damage(checkpoint["callbacks"]["GradGuard"])
+    torch.save(checkpoint, "saved.ckpt")
+    with pytest.warns(UserWarning, match="starts afresh") as caught:
+        trainer = resume(ForgottenEncoder(), guard, steps=60)
+    only([warning for warning in caught if "afresh" in str(warning.message)])
+    assert trainer.global_step == 120
+    assert (only(guard.findings).code, guard.findings[0].step >= 60) == ("stale-weights", True)
+
+
+class Colour(str, enum.Enum):
+    RED = "red"
+
+
+class Remembers(Check):
+    def __init__(self, value=None):
+        self.value = value
+
+    def memory(self):
+        return {"value": self.value}
+
+    def recall(self, memory):
+        self.value = memory["value"]
+
+
+def test_what_a_users_check_remembers_is_made_plain():
+    save(Classifier(), Remembers([np.float64(1), np.arange(2), deque([3]), defaultdict(int, a=4), Colour.RED]), steps=3)
+    check = Remembers()
+    resume(Classifier(), check, steps=1)
+    assert check.value == [1.0, [0, 1], [3], {"a": 4}, "red"]
+
+
+def test_what_cannot_be_made_plain_costs_a_warning_and_not_the_checkpoint():
+    check = Remembers(lambda: None)
+    assert save(Classifier(), check, steps=3)["global_step"] == 3
+    assert only(check.findings).code == "check-failed"
+
+
+def test_a_checkpoint_of_format_1_resumes(capsys):
+    guard = GradGuard()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        resume(ForgottenEncoder(), guard, path=FORMAT_1)
+    finding = only(guard.findings)
+    assert (finding.subjects, finding.step < 60, finding.location.file) == (ENCODER, True, "tests/kit.py")
+    assert [warning for warning in caught if "GradGuard" in str(warning.message)] == []
+    assert "[stale-weights]" not in capsys.readouterr().err
+
+
+def test_that_checkpoint_holds_no_absolute_path():
+    with zipfile.ZipFile(FORMAT_1) as archive:
+        pickled = archive.read(only([name for name in archive.namelist() if name.endswith("data.pkl")]))
+    texts = [value for _, value, _ in pickletools.genops(pickled) if isinstance(value, str)]
+    assert "tests/kit.py" in texts
+    assert [word for text in texts for word in text.split() if word.lstrip("`'\"(").startswith("/")] == []

@@ -1,0 +1,128 @@
+"""A fault of ours, or of the disk, costs one `check-failed` warning and nothing else."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import lightning as L
+import pytest
+from kit import Classifier, ForgottenEncoder, alerts, events, fingerprint, fit, only
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
+
+import lightning_gradguard as package
+from lightning_gradguard import Check, GradGuard
+
+CHECKS = {
+    "constant_loss": package.ConstantLoss,
+    "missing_gradients": package.MissingGradients,
+    "stale_weights": package.StaleWeights,
+    "gradcheck": package.GradCheck,
+    "non_finite": package.NonFinite,
+    "gradient_scale": package.GradientScale,
+    "uncleared_gradients": package.UnclearedGradients,
+    "batch_mixing": package.BatchMixing,
+    "histograms": package.GradientHistograms,
+}
+
+
+def broken(kind, method):
+    def fail(*_):
+        raise ZeroDivisionError("planted")
+
+    return type(kind.__name__, (kind,), {method: fail})()
+
+
+def train(*callbacks, kind=Classifier, steps=12, **arguments):
+    L.seed_everything(0, verbose=False)
+    return fingerprint(fit(kind(), *callbacks, steps=steps, **arguments))
+
+
+def the_one_failure(guard, capsys):
+    failure = only([finding for finding in guard.findings if finding.code == "check-failed"])
+    assert failure.severity == "warning"
+    assert "Traceback" in failure.notes[0]
+    assert capsys.readouterr().err.count("[check-failed]") == 1
+    return failure
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_each_check_may_fail(name, capsys):
+    guard = GradGuard(**{name: broken(CHECKS[name], "after_batch")}, action="raise", action_on="warning")
+    assert train(guard) == train()
+    assert the_one_failure(guard, capsys).subjects == (CHECKS[name].__name__,)
+    assert len(guard.findings) == 1
+
+
+@pytest.mark.parametrize("method", ["start", "before_batch", "after_backward", "after_batch", "examine", "memory"])
+def test_a_check_may_fail_anywhere_and_the_others_go_on(method, capsys):
+    guard = GradGuard(extra_checks=[broken(Check, method)])
+    assert train(guard, kind=ForgottenEncoder, steps=60) == train(kind=ForgottenEncoder, steps=60)
+    the_one_failure(guard, capsys)
+    assert sorted(finding.code for finding in guard.findings) == ["check-failed", "stale-weights"]
+
+
+def test_the_observer_may_fail(capsys):
+    class SpoilsCleanup(Check):
+        def before_batch(self, batch):
+            batch.cleanup.callback(lambda: 1 / 0)
+
+    guard = GradGuard(extra_checks=[SpoilsCleanup()])
+    assert train(guard) == train()
+    assert the_one_failure(guard, capsys).subjects == ("GradGuard",)
+
+
+class FileLogger(Logger):
+    """Appends to a file, from a step on."""
+
+    name, version = "file", 0
+
+    def __init__(self, path, from_step=0):
+        super().__init__()
+        self.path, self.from_step = path, from_step
+
+    def log_hyperparams(self, params):
+        pass
+
+    def log_metrics(self, metrics, step=None):
+        if step >= self.from_step:
+            with open(self.path, "a") as file:
+                print(step, metrics, file=file)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+@pytest.mark.parametrize("from_step", [0, 11], ids=["at once", "in the last window"])
+def test_a_full_disk_leaves_the_other_writers_alone(from_step, capsys):
+    guard, board = GradGuard(), TensorBoardLogger("logs")
+    assert train(guard, logger=[FileLogger("/dev/full", from_step), board]) == train()
+    assert "No space left" in the_one_failure(guard, capsys).notes[0]
+    assert events(board.log_dir).Scalars("gradguard/total_grad_norm")[-1].step == 11
+
+
+class UnprivilegedLogger(FileLogger):
+    """Permissions do not bind root, who runs the tests in many containers."""
+
+    def log_metrics(self, metrics, step=None):
+        user = os.geteuid()
+        os.seteuid(user or 65534)
+        try:
+            super().log_metrics(metrics, step)
+        finally:
+            os.seteuid(user)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
+def test_a_read_only_log_folder(capsys):
+    Path("locked").mkdir(mode=0o555)
+    guard = GradGuard()
+    assert train(guard, logger=UnprivilegedLogger("locked/metrics.txt")) == train()
+    assert "PermissionError" in the_one_failure(guard, capsys).message
+
+
+def test_a_broken_terminal_leaves_the_findings(monkeypatch):
+    with tempfile.TemporaryFile("w") as closed:
+        pass
+    guard = GradGuard()
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.stderr", closed)
+        fit(ForgottenEncoder(), guard)
+    assert [finding.code for finding in alerts(guard)] == ["stale-weights", "check-failed"]
