@@ -64,8 +64,9 @@ class OptimizerWatch:
         self._step = 0
         self.alert = True
         # Under manual optimization, optimizers step inside `training_step`, where Dynamo would trace the hooks.
-        shield = torch.compiler.disable if run.manual else lambda hook: hook
+        shield: Callable[..., Any] = torch.compiler.disable if run.manual else lambda hook: hook
         self._hooks = internals.StepHooks(shield(self._pre_hook), shield(self._post_hook))
+        self._shielded = shield(guarded)
 
     def watch(self, batch: Batch, managed: Sequence[Optimizer]) -> None:
         """Watch until ``release``."""
@@ -104,7 +105,7 @@ class OptimizerWatch:
         def observed_closure(*arguments: Any, **keywords: Any) -> Any:
             loss = closure(*arguments, **keywords)
             if self.alert or self._run.inspects_next_update:
-                self._guarded(self._gradients_ready, optimizer)
+                self._shielded(self._gradients_ready, optimizer)
             return loss
 
         if kwargs.get("closure") is closure:
