@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from lightning_gradguard.checks.uncleared_gradients import UnclearedGradients
     from lightning_gradguard.findings import Finding, GradGuardError, Location, ProbeResult
     from lightning_gradguard.guard import GradGuard
+    from lightning_gradguard.observe.observations import Window
     from lightning_gradguard.plain_loop import explain
     from lightning_gradguard.probing.api import probe
     from lightning_gradguard.signals import Recovery, Symptom
@@ -40,6 +41,7 @@ __all__ = [
     "StaleWeights",
     "Symptom",
     "UnclearedGradients",
+    "Window",
     "explain",
     "probe",
 ]
@@ -63,6 +65,7 @@ _HOMES = {
     "Recovery": "signals",
     "StaleWeights": "checks.stale_weights",
     "Symptom": "signals",
+    "Window": "observe.observations",
     "explain": "plain_loop",
     "probe": "probing.api",
 }

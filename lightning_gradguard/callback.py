@@ -22,11 +22,11 @@ from lightning_gradguard.session import Session
 if TYPE_CHECKING:
     from lightning_gradguard.checks.base import Check
 
-    _EitherCallback = Callback
+    EitherCallback = Callback
 else:
     import pytorch_lightning
 
-    class _EitherCallback(Callback, pytorch_lightning.Callback):
+    class EitherCallback(Callback, pytorch_lightning.Callback):
         """Both packages' Trainers test for their own class."""
 
 
@@ -36,7 +36,7 @@ _INSIDE_MANUAL_STEP = ("on_before_backward", "on_after_backward", "on_before_opt
 _FOR_ONE_RUN = (*_LENT_BY_LIGHTNING, *_INSIDE_MANUAL_STEP)
 
 
-class SessionCallback(_EitherCallback):
+class SessionCallback(EitherCallback):
     """Base of ``GradGuard`` and of every check."""
 
     # Class-level defaults, so that a user's check need not call `super().__init__()`.

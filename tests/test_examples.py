@@ -4,7 +4,11 @@ from pathlib import Path
 from typing import get_args
 
 import digits
+import fine_tune
+import own_check
+import plain_loop
 import pytest
+import wrong_backward
 from kit import alerts, events, only
 
 from lightning_gradguard import GradGuard, GradGuardError
@@ -54,3 +58,34 @@ def test_the_script_prints_its_finding_once():
     process = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
     assert process.returncode == 0, process.stderr
     assert (process.stdout + process.stderr).count("error[stale-weights]") == 1
+
+
+def test_the_wrong_backward_is_found_at_its_line():
+    finding = only(alerts(wrong_backward.main()))
+    assert finding.code == "wrong-gradient"
+    assert finding.location.source.startswith("def backward")
+
+
+def test_the_own_check_reports_through_the_guard():
+    finding = only(alerts(own_check.main()))
+    assert (finding.code, finding.message) == (
+        "large-update",
+        "one step changes 2 parameters of `layer` by more than 10%",
+    )
+
+
+def test_the_plain_loop_explains_and_probes(capsys):
+    plain_loop.main()
+    printed = capsys.readouterr().out
+    assert "4 parameters of `encoder` get no gradient" in printed
+    assert "`sample()` passes no gradient" in printed
+    assert "passed" in printed
+
+
+@pytest.mark.parametrize("bug", [False, True])
+def test_fine_tuning_a_pretrained_model(bug):
+    try:
+        found = alerts(fine_tune.main(["--bug"] * bug))
+    except OSError as error:
+        pytest.skip(f"the pretrained model cannot be downloaded: {error}")
+    assert [(finding.code, finding.location.source) for finding in found] == [("no-gradient", "@torch.no_grad()")] * bug

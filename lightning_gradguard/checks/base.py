@@ -22,6 +22,8 @@ class Check(SessionCallback):
 
     Example::
 
+        from lightning_gradguard import Check, Symptom
+
         class HugeGradients(Check):
             codes = ("huge-gradient",)
 

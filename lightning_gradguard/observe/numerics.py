@@ -41,7 +41,7 @@ def gradient_norms(parameters: Sequence[Tensor], loss_scale: Tensor | None = Non
 
 def correct_underflows(parameters: Sequence[Tensor], norms: Floats, scale: float) -> bool:
     """Replace norms that are zero only because elements below 1e-22 have no square. Says whether there were any."""
-    zeros = np.flatnonzero(norms == 0)
+    zeros = np.flatnonzero(norms == 0).tolist()
     gradients = [gradient for index in zeros if (gradient := parameters[index].grad) is not None]
     nonzero = _to_list([stored_values(gradient).any() for gradient in gradients])
     for index, gradient, underflowed in zip(zeros, gradients, nonzero, strict=True):

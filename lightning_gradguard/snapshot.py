@@ -1,0 +1,63 @@
+"""Puts a model back as it was. A copy would not do: its hooks and closures would still point at the original."""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_gradguard.source.frames import is_users_class
+
+
+@contextmanager
+def restoring(model: nn.Module) -> Iterator[None]:
+    """Undo what the block does to the model's tensors, attributes and containers."""
+    with ExitStack() as undo:
+        pending: list[Any] = [model]
+        seen = {id(model)}
+        for value in pending:
+            fresh = {id(part): part for part in _save(value, undo) if id(part) not in seen}
+            seen.update(fresh)
+            pending += fresh.values()
+        yield
+
+
+def _save(value: Any, undo: ExitStack) -> list[Any]:
+    """Arrange for one object to be restored, and return those that it holds."""
+    if isinstance(value, Tensor):
+        if value.is_leaf:
+            undo.callback(_restore_tensor, value, value.data, value.detach().clone(), value.requires_grad, value.grad)
+            value.grad = None
+        return []
+    if isinstance(value, torch.Generator):
+        undo.callback(value.set_state, value.get_state())
+        return []
+    if isinstance(value, dict | set):
+        undo.callback(_refill, value, value.update, copy.copy(value))
+        return list(value.values()) if isinstance(value, dict) else []
+    if isinstance(value, list | deque):
+        undo.callback(_refill, value, value.extend, list(value))
+    if isinstance(value, list | deque | tuple):
+        return list(value)
+    has_state = isinstance(value, nn.Module | Optimizer) or is_users_class(type(value))
+    return [vars(value)] if has_state and hasattr(value, "__dict__") else []
+
+
+def _restore_tensor(tensor: Tensor, memory: Tensor, values: Tensor, requires_grad: bool, grad: Tensor | None) -> None:
+    tensor.grad = None
+    tensor.data = memory
+    # A view that repeats elements cannot be written to, and so has not changed.
+    if memory.layout != torch.strided or 0 not in memory.stride():
+        memory.copy_(values)
+    tensor.requires_grad, tensor.grad = requires_grad, grad
+
+
+def _refill(container: Any, add: Any, contents: Any) -> None:
+    container.clear()
+    add(contents)

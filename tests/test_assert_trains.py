@@ -1,0 +1,107 @@
+import copy
+import threading
+
+import pytest
+import pytorch_lightning
+import torch
+from kit import Classifier, ForgottenEncoder, ManualClassifier, classification
+from torch import nn
+from torchmetrics import MeanMetric
+
+from lightning_gradguard import GradGuard
+from lightning_gradguard.testing import assert_trains
+
+
+@pytest.mark.parametrize("kind", [Classifier, ManualClassifier])
+def test_a_healthy_module_passes_and_no_file_is_written(kind, tmp_path):
+    assert assert_trains(kind(), classification()) == []
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_fault_fails_with_its_finding():
+    with pytest.raises(AssertionError, match=r"(?s)error\[stale-weights\].*`encoder`.*-->"):
+        assert_trains(ForgottenEncoder(), classification())
+
+
+def test_a_configured_guard_is_used():
+    assert assert_trains(ForgottenEncoder(), classification(), guard=GradGuard(ignore="encoder")) == []
+
+
+def test_too_few_steps_fail():
+    with pytest.raises(AssertionError, match=r"MissingGradients: too few steps \(12 of 50\)"):
+        assert_trains(Classifier(), classification(), steps=12)
+
+
+@pytest.mark.filterwarnings("ignore:Total length")
+def test_no_data_fails():
+    with pytest.raises(AssertionError, match="no batch ran"):
+        assert_trains(Classifier(), classification(rows=2))
+
+
+class Stateful(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.encoder.append(nn.BatchNorm1d(16))
+        self.lock, self.history, self.seen, self.mean = threading.Lock(), [], 0, MeanMetric()
+        self.through_self = lambda x: self.head(self.encoder(x))
+
+    def forward(self, x):
+        self.history.append(len(x))
+        self.seen += 1
+        self.added = True
+        self.mean.update(x.mean())
+        if self.seen == getattr(self, "fails_at", None):
+            raise KeyError("the user's own")
+        return self.through_self(x)
+
+
+@pytest.mark.parametrize("arguments", [{}, {"precision": "64-true"}, {"fails_at": 7}], ids=str)
+def test_the_module_and_the_generator_are_left_as_they_were(arguments):
+    model, data = Stateful(), classification()
+    model.head.bias.grad = gradient = torch.ones(3)
+    model.fails_at = arguments.get("fails_at")
+    before, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    if model.fails_at:
+        with pytest.raises(KeyError, match="own"):
+            assert_trains(model, data)
+    else:
+        assert_trains(model, data, **arguments)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert (model.history, model.seen, hasattr(model, "added"), model.mean.update_count) == ([], 0, False, 0)
+    assert model.head.bias.grad is gradient
+    assert gradient.tolist() == [1, 1, 1]
+    assert model.head.weight.grad is None
+    assert model._trainer is None
+    assert torch.equal(torch.get_rng_state(), generator)
+
+
+def test_a_lazy_module_stays_lazy():
+    model = Classifier()
+    model.head = nn.LazyLinear(3)
+    assert_trains(model, classification())
+    assert model.head.has_uninitialized_params()
+
+
+def test_a_module_of_the_other_lightning_package_works():
+    class Other(pytorch_lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.used, self.unused = nn.Linear(8, 3), nn.Linear(8, 3)
+
+        def training_step(self, batch):
+            return nn.functional.cross_entropy(self.used(batch[0]), batch[1])
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), lr=0.01)
+
+    with pytest.raises(AssertionError, match="unused"):
+        assert_trains(Other(), classification())
+
+
+@pytest.mark.parametrize(
+    ("module", "arguments", "named"),
+    [(nn.Linear(1, 1), {}, "module"), (Classifier(), {"steps": 0}, "steps"), (Classifier(), {"guard": True}, "guard")],
+)
+def test_a_bad_argument_is_named(module, arguments, named):
+    with pytest.raises(ValueError, match=f"`{named}`"):
+        assert_trains(module, classification(), **arguments)
