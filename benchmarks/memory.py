@@ -62,7 +62,6 @@ class Measures(L.Callback):
 
 
 def main(steps):
-    logging.getLogger("lightning_gradguard").setLevel(logging.CRITICAL)
     L.seed_everything(0, verbose=False)
     guard = GradGuard()
     with tempfile.TemporaryDirectory() as folder:
@@ -79,4 +78,5 @@ def main(steps):
 
 
 if __name__ == "__main__":
+    logging.getLogger("lightning_gradguard").setLevel(logging.CRITICAL)
     main([int(argument) for argument in sys.argv[1:]] or [5_000, 50_000])

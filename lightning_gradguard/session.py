@@ -67,6 +67,8 @@ class Session:
         owners = [*((None, results) for _, results in guards), *checks]
         in_child = strategies.runs_in_child_process(trainer)
         self._casebook = Casebook(self._options, self._panel, self._reporter, owners, self._ranks.count, in_child)
+        if in_child:
+            strategies.at_worker_exit(self.finish)
         self._schedule = Schedule(self._options.every_n_steps)
         self._observer: Observer | None = None
         self._outbox: list[consensus.Said] = []
@@ -116,6 +118,8 @@ class Session:
     def finish(self, exception: BaseException | None = None) -> None:
         """Judge what is left, and give the summary. The other ranks may be gone, so nothing here waits for them."""
         self._ranks.part()
+        if exception is not None and self._outbox:
+            self._guarded(self._tell_unshared_errors)
         if exception is not None and self._observer is not None:
             self._guarded(self._observer.on_exception, exception)
         self.release()
@@ -258,14 +262,23 @@ class Session:
         elif rest:
             self._say(self._casebook.hear(rest, step))
 
-    def _say_before_crash(self, signals: Sequence[Signal]) -> None:
+    def _tell_unshared_errors(self) -> None:
+        """They may be the reason for the crash, and only the first rank's would be printed otherwise."""
+        errors = [(step, s) for step, s in self._outbox if isinstance(s, Symptom) and s.severity == "error"]
+        errors = [(step, symptom) for step, symptom in errors if not symptom.tentative]
+        self._outbox = [said for said in self._outbox if said not in errors]
+        if errors:
+            self._say_before_crash([symptom for _, symptom in errors], errors[0][0])
+
+    def _say_before_crash(self, signals: Sequence[Signal], step: int | None = None) -> None:
         """No window will close again, and the other ranks may already be waiting for this one."""
         symptoms = [signal for signal in signals if isinstance(signal, Symptom)]
         if not symptoms:
             return
-        event = f"crash at step {self._schedule.step}"
+        step = self._schedule.step if step is None else step
+        event = f"{symptoms[0].code} at step {step}"
         ranks, first = self._ranks.those_who_meet(event)
-        self._casebook.hear([replace(symptom, ranks=ranks) for symptom in symptoms], self._schedule.step, False, first)
+        self._casebook.hear([replace(symptom, ranks=ranks) for symptom in symptoms], step, False, first)
         self._ranks.wait_until_told(event, teller=first)
         self._stranded = len(ranks) < self._ranks.count
 

@@ -1,16 +1,21 @@
 """A fault of ours, or of the disk, costs one `check-failed` warning and nothing else."""
 
+import io
 import os
+import resource
 import tempfile
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import lightning as L
 import pytest
+from distributed.pair import succeed
 from kit import Classifier, ForgottenEncoder, alerts, events, fingerprint, fit, only
-from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 
 import lightning_gradguard as package
 from lightning_gradguard import Check, GradGuard
+from lightning_gradguard.reporting.document import FILE_NAME
 
 CHECKS = {
     "constant_loss": package.ConstantLoss,
@@ -116,6 +121,40 @@ def test_a_read_only_log_folder(capsys):
     guard = GradGuard()
     assert train(guard, logger=UnprivilegedLogger("locked/metrics.txt")) == train()
     assert "PermissionError" in the_one_failure(guard, capsys).message
+
+
+def test_a_report_file_that_cannot_be_written(capsys):
+    guard, board = GradGuard(), TensorBoardLogger("logs", version=0)
+    Path(board.log_dir, FILE_NAME).mkdir(parents=True)
+    assert train(guard, logger=board) == train()
+    assert the_one_failure(guard, capsys).subjects == ("report file",)
+    assert events(board.log_dir).Scalars("gradguard/total_grad_norm")[-1].step == 11
+
+
+class FillsTheDisk(L.Callback):
+    """From the fifth batch on, no file of this process can grow beyond a few bytes."""
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if batch_idx == 4:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (10, resource.RLIM_INFINITY))
+
+
+def on_a_full_disk(kind, guarded):
+    guard = GradGuard()
+    # The process's own output goes to a file too.
+    with redirect_stderr(io.StringIO()), redirect_stdout(io.StringIO()):
+        try:
+            return train(FillsTheDisk(), *[guard] * guarded, steps=60, logger=kind("logs")), guard.findings
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+
+
+@pytest.mark.xfail(strict=True, reason="these loggers write later, inside Lightning's own calls")
+@pytest.mark.parametrize("kind", [TensorBoardLogger, CSVLogger])
+def test_a_disk_that_fills_up_does_not_end_a_run_that_would_have_survived(kind):
+    plain, guarded = (only(succeed(on_a_full_disk, kind, one, ranks=1, joined=False)).value for one in (False, True))
+    assert guarded[0] == plain[0]
+    assert {finding.code for finding in guarded[1]} == {"check-failed"}
 
 
 def test_a_broken_terminal_leaves_the_findings(monkeypatch):

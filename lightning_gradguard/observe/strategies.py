@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
+from multiprocessing.util import Finalize
 from typing import Any
 
 import numpy as np
@@ -36,6 +38,17 @@ def is_sharded(trainer: Trainer) -> bool:
 def runs_in_child_process(trainer: Trainer) -> bool:
     """Whether the user's own objects stay behind in a parent, as under ``ddp_spawn``."""
     return bool({"_MultiProcessingLauncher", "_XLALauncher"} & set(_class_names(trainer.strategy.launcher)))
+
+
+def at_worker_exit(callback: Callable[[BaseException], None]) -> None:
+    """Be told what ends this child process. Lightning calls ``on_exception`` only in the parent."""
+
+    def tell() -> None:
+        ending = sys.exc_info()[1] or SystemExit()
+        callback(ending.__context__ or ending)
+
+    # Unlike `atexit`, this also runs in a forked process.
+    Finalize(None, tell, exitpriority=100)
 
 
 def reduction_is_unfinished(model: object) -> bool | None:

@@ -43,6 +43,7 @@ def with_and_without(kind, settings, arguments):
         (Noisy, {"accumulate_grad_batches": 4}),
         (Noisy, {"strategy": FIND_UNUSED}),
         (Noisy, {"strategy": FIND_UNUSED, "accumulate_grad_batches": 4}),
+        (Noisy, {"precision": "bf16-mixed"}),
         (ManualClassifier, {}),
     ],
 )
@@ -212,6 +213,19 @@ def test_a_rank_that_crashes_alone_says_why():
     _, second = launch(guarded, RaisesOnNaN)
     assert "invalid values" in second.error
     assert "made the step raise, on rank 1" in second.printed
+    assert f"subjects.py:{marked_line(NaNOnRankOne)}" in second.printed
+
+
+class GivesUpAfterNaN(NaNOnRankOne):
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx == 14:
+            raise LookupError
+
+
+def test_an_error_that_the_ranks_have_not_shared_yet_is_printed_before_a_crash():
+    _, second = launch(guarded, GivesUpAfterNaN)
+    assert "LookupError" in second.error
+    assert "on rank 1 (step 12)" in second.printed
     assert f"subjects.py:{marked_line(NaNOnRankOne)}" in second.printed
 
 

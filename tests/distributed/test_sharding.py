@@ -179,6 +179,40 @@ def test_no_weights_are_gathered(strategy):
         assert added < shard / 2
 
 
+class Validated(Healthy):
+    """The root of FSDP2 stays gathered after a forward pass that has no backward pass."""
+
+    def configure_model(self):
+        self.net = nn.Sequential(self.encoder, self.head)
+        del self.encoder, self.head, self.gate
+        if isinstance(self.trainer.strategy, ModelParallelStrategy):
+            for part in (self.net[0], self.net):
+                fully_shard(part, mesh=self.device_mesh["data_parallel"])
+
+    def forward(self, x):
+        return self.net(x)
+
+    def val_dataloader(self):
+        return torch.utils.data.DataLoader(torch.ones(4, 8), batch_size=2)
+
+    def validation_step(self, batch, batch_idx):
+        self(batch)
+
+
+def validated(strategy):
+    recorder = Recorder()
+    guard = GradGuard(extra_checks=[recorder])
+    sharded(Validated, strategy, guard, steps=60, val_check_interval=3)
+    return recorder.norms, alerts(guard)
+
+
+def test_validation_between_steps_changes_nothing():
+    norms, _ = validated(None)
+    for rank in succeed(validated, "fsdp2"):
+        np.testing.assert_allclose(rank.value[0], norms, rtol=1e-2)
+        assert rank.value[1] == []
+
+
 def stopped(strategy):
     guard, counter = GradGuard(action="stop"), CountsCollectives()
     trainer = sharded(NaNAtStep12, strategy, guard, counter, steps=100)

@@ -1,9 +1,10 @@
 """Strategies whose workers are child processes: the parent's callback still gets the results."""
 
 import lightning as L
+import torch
 from distributed.pair import succeed
 from distributed.subjects import ReadsInWorkers
-from kit import ENCODER, QUIET, Classifier, ForgottenEncoder, alerts, classification, only
+from kit import ENCODER, QUIET, Classifier, ForgottenEncoder, alerts, classification, marked_line, only
 
 from lightning_gradguard import GradGuard, StaleWeights
 
@@ -36,6 +37,18 @@ def test_they_reach_it_when_the_workers_raise():
     error, (findings, _) = as_parent("ddp_fork", GradGuard(action="raise"), ForgottenEncoder).value
     assert "GradGuardError" in error
     assert only(findings).code == "stale-weights"
+
+
+class RaisesOnNaN(Classifier):
+    def forward(self, x):
+        hidden = (self.encoder(x) + (-9 if self.global_step == 12 else 9)).sqrt()  # here
+        return self.head(torch.distributions.Normal(hidden, 1.0, validate_args=True).mean)
+
+
+def test_the_reason_why_the_workers_crash_reaches_it():
+    error, (findings, _) = as_parent("ddp_fork", GradGuard(), RaisesOnNaN).value
+    assert "invalid values" in error
+    assert only(findings).location.line == marked_line(RaisesOnNaN)
 
 
 def test_a_healthy_fit_replaces_the_findings_of_the_one_before():
