@@ -2,13 +2,16 @@ import csv
 import html
 from pathlib import Path
 
+import lightning
 import pytest
+import pytorch_lightning
 import torch
 from kit import ENCODER, HEAD, Classifier, ForgottenEncoder, alerts, events, fit, only, optimized_by, watch
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
+from reporting.either_package import train
 from tensorboard.plugin_util import markdown_to_safe_html
 
-from lightning_gradguard import Check, GradCheck, GradGuard, Symptom
+from lightning_gradguard import Check, GradCheck, GradGuard, GradientHistograms, Symptom
 
 
 def logged(model, guard, **arguments):
@@ -110,6 +113,30 @@ def test_a_csv_logger_gets_the_curves_and_a_second_logger_the_histograms():
     rows = list(csv.DictReader(Path(table.log_dir, "metrics.csv").read_text().splitlines()))
     assert float(rows[0]["gradguard/total_grad_norm"]) > 0
     assert len(events(board.log_dir).Tags()["histograms"]) == 4
+
+
+@pytest.mark.parametrize("package", [lightning.pytorch, pytorch_lightning], ids=["lightning", "pytorch_lightning"])
+def test_the_users_csv_rows_stay_as_they_are_and_ours_keep_the_order_of_steps(package):
+    def rows(*callbacks):
+        logger = package.loggers.CSVLogger("table")
+        train(package, logger, *callbacks)
+        lines = csv.DictReader(Path(logger.log_dir, "metrics.csv").read_text().splitlines())
+        return [{name: value for name, value in line.items() if value} for line in lines]
+
+    guarded = rows(GradGuard(gradcheck=GradCheck(modules="head", every_n_steps=7)))
+    assert [row for row in guarded if "loss" in row] == rows()
+    steps = [int(row["step"]) for row in guarded]
+    assert steps == sorted(steps)
+    ours = {name.removeprefix("gradguard/") for row in guarded for name in row if "/" in name}
+    assert ours == {"errors", "total_grad_norm", "median_update_ratio", "probe/head"}
+
+
+def test_curves_of_a_large_model_are_capped_and_the_summary_says_so():
+    model = Classifier()
+    model.encoder.extend(torch.nn.LayerNorm(16) for _ in range(150))
+    run = logged(model, GradientHistograms(max_parameters=1), steps=2)
+    assert sum(tag.startswith("gradguard/grad_norm/") for tag in run.Tags()["scalars"]) == 256
+    assert "curves are capped at 256 of 304 parameters" in last_report(run)
 
 
 def test_a_csv_logger_alone_leaves_every_check_running():

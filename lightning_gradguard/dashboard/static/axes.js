@@ -2,7 +2,7 @@
 
 import { element, number } from "./dom.js";
 
-const LINE = 16;
+export const LINE = 13;
 const TICK_SPACING = 90;
 
 export const rowName = ({ names }) => (names.length > 1 ? `${names[0]} … ${names.at(-1)}` : names[0]);

@@ -2,7 +2,7 @@
 
 import { element, number, prose } from "./dom.js";
 
-const TONES = { passed: "good", found: "error", failed: "error" };
+const TONES = { passed: "good", failed: "error" };
 const VERDICTS = ["failed", "inconclusive", "passed"];
 const MAX_FROZEN = 12;
 
@@ -11,10 +11,13 @@ export function checksCard(report) {
   const frozen = report.frozen.slice(0, MAX_FROZEN).map((name) => `\`${name}\``);
   if (report.frozen.length > MAX_FROZEN) frozen.push(`and ${number(report.frozen.length - MAX_FROZEN)} more`);
   const remarks = [frozen.length > 0 && `frozen: ${frozen.join(", ")}`, ...report.remarks].filter(Boolean);
+  const open = report.findings.filter((finding) => finding.resolved_step === null);
+  const tone = ({ outcome, detail }) =>
+    outcome === "found" ? open.find((finding) => detail.includes(finding.code))?.severity : TONES[outcome];
   return card(
     "Checks",
     report.final ? "" : `as of step ${number(report.step)}`,
-    report.checks.map((status) => row(status.check, status.outcome, status.detail)),
+    report.checks.map((status) => row(status.check, status.outcome, status.detail, tone(status))),
     remarks.map((text) => element("p", { class: "faint" }, prose(text))),
   );
 }
@@ -22,7 +25,9 @@ export function checksCard(report) {
 export function probesCard(report) {
   if (!report?.probes.length) return null;
   const probes = [...report.probes].sort((a, b) => VERDICTS.indexOf(a.verdict) - VERDICTS.indexOf(b.verdict));
-  const rows = probes.map((probe) => row(element("code", {}, probe.subject), probe.verdict, probe.reason));
+  const rows = probes.map(({ subject, verdict, reason }) =>
+    row(element("code", {}, subject), verdict, reason, TONES[verdict]),
+  );
   return card("Probes", "backward against finite differences", rows);
 }
 
@@ -36,12 +41,12 @@ function card(title, aside, rows, ...rest) {
   );
 }
 
-function row(name, outcome, detail) {
+function row(name, outcome, detail, tone) {
   return element(
     "tr",
     {},
     element("th", { scope: "row" }, name),
-    element("td", { class: "outcome" }, element("span", { class: `dot ${TONES[outcome] ?? ""}` }), outcome),
+    element("td", { class: "outcome" }, element("span", { class: `dot ${tone ?? ""}` }), outcome),
     element("td", { class: "faint" }, prose(detail)),
   );
 }

@@ -49,6 +49,7 @@ export class Findings {
 
   #card(finding) {
     const resolved = finding.resolved_step !== null;
+    const notes = finding.notes.map((note) => remark("note", note));
     const aboutLayers = finding.subjects.length > 0 && !finding.code.startsWith("check-");
     return element(
       "article",
@@ -64,7 +65,7 @@ export class Findings {
       ),
       element("h3", {}, prose(finding.message)),
       finding.location && excerpt(finding.location, finding.label),
-      element("dl", {}, finding.notes.map((note) => remark("note", note)), finding.hint && remark("help", finding.hint)),
+      element("dl", {}, notes, finding.hint && remark("help", finding.hint)),
     );
   }
 }

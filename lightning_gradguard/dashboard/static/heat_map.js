@@ -1,6 +1,6 @@
 // The heat map's card: its controls, and what the pointer is on.
 
-import { nameAxis, rowName, stepAxis } from "./axes.js";
+import { LINE, nameAxis, rowName, stepAxis } from "./axes.js";
 import { counted, element, fill, number } from "./dom.js";
 import { Grid } from "./grid.js";
 import { legend, paintCells } from "./paint.js";
@@ -8,6 +8,7 @@ import { describe } from "./palette.js";
 
 const HEIGHT = 560;
 const [THINNEST, TALLEST] = [2, 28];
+const MAX_NAMED_ROWS = 64;
 const MEASURES = {
   gradient: ["Gradient size", "Root mean square of each gradient, before clipping."],
   update: ["Update ratio", "Size of one optimizer step relative to the weights."],
@@ -61,7 +62,8 @@ export class HeatMap {
     const grid = this.#grid;
     if (!grid) return;
     const bands = (this.#bands = grid.bands(this.#filter.value.trim(), HEIGHT / THINNEST));
-    const bandHeight = Math.min(TALLEST, Math.floor(HEIGHT / bands.length));
+    const least = bands.length <= MAX_NAMED_ROWS ? LINE : THINNEST;
+    const bandHeight = Math.max(least, Math.min(TALLEST, Math.floor(HEIGHT / bands.length)));
     const highlighted = grid.rowsOf(this.#subjects);
     for (const button of this.#buttons) button.setAttribute("aria-pressed", button.value === this.#measure);
     fill(this.#names, nameAxis(bands, bandHeight, highlighted));
@@ -82,7 +84,7 @@ export class HeatMap {
     return [
       MEASURES[this.#measure][1],
       group > 1 && `The ${counted(parameters, "parameter")} are grouped, ${group} to a row.`,
-      this.#bands[0].length > 1 && `Each line shows the worst of ${this.#bands[0].length} rows; filter to see them all.`,
+      this.#bands[0].length > 1 && `Each line shows the worst of ${this.#bands[0].length} rows; filter for more.`,
       this.#subjects.length > 0 && highlighted.size === 0 && "The highlighted finding concerns no parameter.",
     ];
   }
@@ -103,7 +105,8 @@ export class HeatMap {
       element("span", { class: "faint" }, to > from ? `steps ${number(from)}–${number(to)}` : `step ${number(from)}`),
     );
     const left = Math.min(clientX + 14, document.documentElement.clientWidth - this.#tip.offsetWidth - 8);
-    const top = clientY + 16 + this.#tip.offsetHeight > innerHeight ? clientY - this.#tip.offsetHeight - 8 : clientY + 16;
+    const height = this.#tip.offsetHeight;
+    const top = clientY + 16 + height > innerHeight ? clientY - height - 8 : clientY + 16;
     Object.assign(this.#tip.style, { left: `${left}px`, top: `${top}px` });
   }
 }
