@@ -74,12 +74,13 @@ def assert_trains(
         # A lazy layer cannot be made lazy again.
         if any(is_lazy(tensor) for tensor in (*module.parameters(), *module.buffers())):
             module = copy.deepcopy(module)
-        undo.enter_context(restoring(module))
+        else:
+            undo.enter_context(restoring(module))
         _trainer(module, dataloader, steps, guard, trainer_arguments).fit(module, dataloader)  # type: ignore[arg-type]
     faults = [finding for finding in guard.findings if finding.severity != "info"]
     if faults:
         raise AssertionError("GradGuard found:\n\n" + "\n\n".join(map(str, faults)))
-    statuses = guard._session._panel.statuses(guard.findings, {}) if guard._session else []
+    statuses = guard._session._panel.statuses(guard.findings, {}) if guard._session and guard._session._started else []
     undecided = [f"{status.check}: {status}" for status in statuses if status.outcome == "too few steps"]
     if undecided or not statuses:
         raise AssertionError("too few steps to tell; raise `steps`\n  " + "\n  ".join(undecided or ["no batch ran"]))

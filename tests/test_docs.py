@@ -48,7 +48,7 @@ def test_each_public_name_is_documented_and_its_example_runs(name):
     example = textwrap.dedent(text.partition("Example::")[2])
     if ">>> " in example:
         example = "\n".join(line[4:] for line in example.splitlines() if line.startswith((">>> ", "... ")))
-    run(example)
+    run(f"from lightning_gradguard import *\n{example}")
 
 
 @pytest.mark.parametrize("text", blocks("yaml"))
