@@ -1,0 +1,75 @@
+"""Trains other people's models with a default GradGuard() and without, and compares findings and weights.
+
+python benchmarks/field/healthy.py [GLOB ...] [--verbose]
+"""
+
+import argparse
+import hashlib
+import sys
+from collections import Counter
+from collections.abc import Callable
+from fnmatch import fnmatch
+from functools import partial
+from typing import Any
+
+import architectures
+import libraries
+from expected import EXPECTED, is_expected
+from running import forked
+from torch import nn
+
+from lightning_gradguard import Finding, GradGuard
+
+MODELS: dict[str, Callable[[list[Any]], nn.Module]] = {
+    **libraries.MODELS,
+    **{name: partial(architectures.train, name) for name in architectures.ARCHITECTURES},
+}
+
+
+def run(name: str, guarded: bool) -> tuple[str, list[Finding]]:
+    guard = GradGuard()
+    model = MODELS[name]([guard] if guarded else [])
+    digest = hashlib.sha256()
+    for tensor in model.state_dict().values():
+        digest.update(tensor.numpy().tobytes())
+    return digest.hexdigest(), guard.findings
+
+
+def judge(name: str, verbose: bool) -> Counter[str]:
+    (plain, _), (guarded, findings) = forked(run, name, False), forked(run, name, True)
+    alerts = [finding for finding in findings if finding.severity != "info"]
+    false = [finding for finding in alerts if not is_expected(name, finding)]
+    unseen = [truth for truth in EXPECTED.get(name, []) if not any(map(truth.concerns, alerts))]
+    counts = Counter(
+        {
+            "true warnings": len(alerts) - len(false),
+            "false alarms": len(false),
+            "missed": len(unseen),
+            "changed weights": int(plain != guarded),
+        }
+    )
+    print(f"{name:28} {describe(counts)}", *(findings if verbose else false), *unseen, sep="\n", flush=True)
+    return counts
+
+
+def describe(counts: Counter[str]) -> str:
+    return ", ".join(f"{what}: {count}" for what, count in counts.items())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("globs", nargs="*", default=["*"])
+    parser.add_argument("--verbose", action="store_true", help="print every finding")
+    arguments = parser.parse_args()
+    names = [name for name in MODELS if any(fnmatch(name, glob) for glob in arguments.globs)]
+    total: Counter[str] = Counter()
+    for name in names:
+        if name in architectures.ARCHITECTURES:
+            architectures.model_class(name)
+        total.update(judge(name, arguments.verbose))
+    print(f"{len(names)} models; {describe(total)}")
+    sys.exit(total.total() > total["true warnings"])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,110 @@
+"""Plants one seeded fault at a time in a transformers model, and scores the code and the line that GradGuard gives.
+
+python benchmarks/field/mutations.py [SEED ...] [--count 207]
+"""
+
+import argparse
+import random
+import tempfile
+from collections import Counter, defaultdict
+from functools import cache
+from pathlib import Path
+
+import torch
+from architectures import ARCHITECTURES, Task, model_class, train
+from expected import EXPECTED
+from faults import CODES, Fault, Planted, leave_out, plant
+from places import Place, places_in
+from running import forked
+
+from lightning_gradguard import Finding, GradGuard
+
+COLUMNS = ("faults", "right code", "right line", "wrong line")
+
+
+def gradients(name: str) -> dict[str, bytes]:
+    """Those of one fixed batch, before training."""
+    torch.manual_seed(0)
+    task = Task(name)
+    loss = task.training_step(next(iter(task.train_dataloader())), 0)
+    if loss.requires_grad:
+        loss.backward()
+    return {key: weight.grad.numpy().tobytes() for key, weight in task.named_parameters() if weight.grad is not None}
+
+
+def survey(name: str) -> tuple[list[Place], dict[str, bytes]]:
+    return places_in(Task(name)), gradients(name)
+
+
+@cache
+def healthy(name: str) -> tuple[list[Place], dict[str, bytes]]:
+    model_class(name)
+    return forked(survey, name)
+
+
+def attempt(name: str, kind: str, seed: str) -> tuple[Fault, list[Finding]] | None:
+    """Train until the first alert. None if the fault leaves every bit of every gradient as it was."""
+    chance = random.Random(seed)
+    (places, before), planted = healthy(name), Planted(chance)
+    with tempfile.TemporaryDirectory() as folder:
+        if kind == "left out":
+            fault = leave_out(list(before), chance)
+        else:
+            fault = plant(kind, chance.choice(places), planted, Path(folder))
+        if CODES[kind] == "no-gradient" and gradients(name) == before:
+            return None
+        known = [f"{truth.code}:{truth.subjects}" for truth in EXPECTED.get(name, [])]
+        guard = GradGuard(action="stop", action_on="warning", ignore=known)
+        torch.manual_seed(0)
+        try:
+            train(name, [planted, guard], fault.left_out)
+        except RuntimeError as error:
+            # A cut behind the last layer leaves the loss without a graph.
+            if "does not require grad" not in str(error):
+                raise
+    return fault, [finding for finding in guard.findings if finding.severity != "info"]
+
+
+def score(kind: str, fault: Fault, findings: list[Finding]) -> Counter[str]:
+    """A line counts as stated for certain unless its label says "probably", whatever the finding's code."""
+
+    def on_the_line(finding: Finding) -> bool:
+        return finding.location is not None and (finding.location.file, finding.location.line) == fault[:2]
+
+    right = [finding for finding in findings if finding.code == CODES[kind]]
+    certain = [finding for finding in findings if finding.location and "probably" not in finding.label]
+    outcomes = True, bool(right), any(map(on_the_line, right)), not all(map(on_the_line, certain))
+    return Counter(dict(zip(COLUMNS, map(int, outcomes), strict=True)))
+
+
+def mutate(seed: int) -> tuple[str, Counter[str]]:
+    name, kind = list(ARCHITECTURES)[seed % len(ARCHITECTURES)], list(CODES)[seed % len(CODES)]
+    healthy(name)
+    redrawn = 0
+    while (result := forked(attempt, name, kind, f"{seed}/{redrawn}")) is None:
+        redrawn += 1
+    fault, findings = result
+    counts = score(kind, fault, findings)
+    counts["redrawn"] = redrawn
+    good = counts["right line"] and not counts["wrong line"]
+    print(f"{seed:4} {'ok' if good else 'MISS':4} {name}: {kind} at {fault.description}", flush=True)
+    for finding in () if good else findings:
+        print(finding)
+    return kind, counts
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("seeds", nargs="*", type=int)
+    parser.add_argument("--count", type=int, default=207)
+    arguments = parser.parse_args()
+    table: dict[str, Counter[str]] = defaultdict(Counter)
+    for kind, counts in map(mutate, arguments.seeds or range(arguments.count)):
+        table[kind].update(counts)
+    table["all"] = sum(table.values(), Counter())
+    for kind, counts in table.items():
+        print(f"{kind:10}", *(f"{column}: {counts[column]:3}" for column in (*COLUMNS, "redrawn")), sep="  ")
+
+
+if __name__ == "__main__":
+    main()
