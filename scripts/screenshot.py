@@ -23,7 +23,7 @@ def train(bug: str, folder: str) -> None:
 
 def photograph(logs: Path, theme: str) -> bytes:
     with tensorboard(logs) as address, chromium() as browser:
-        page = browser.new_page(viewport={"width": 1200, "height": 500}, device_scale_factor=1.5, color_scheme=theme)
+        page = browser.new_page(viewport={"width": 1200, "height": 756}, device_scale_factor=1.5, color_scheme=theme)
         open_tab(page, address).get_by_text("ended at step").wait_for()
         return page.screenshot(animations="disabled")
 

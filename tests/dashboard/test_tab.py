@@ -172,7 +172,7 @@ def check_heat_map(page, tab):
 
 def check_other_runs(tab):
     choose(tab, "large")
-    expect(tab.get_by_label("Layers")).to_contain_text("2,005 parameters are grouped, 2 to a row")
+    expect(tab.get_by_role("region", name="Layers")).to_contain_text("2,005 parameters are grouped, 2 to a row")
     tab.get_by_role("button", name="Gradient size").click()
     tab.get_by_role("img").hover(position={"x": 5, "y": 1})
     expect(tab.get_by_role("tooltip")).to_contain_text("no gradient")
