@@ -75,8 +75,17 @@ def _first_line(function: FunctionNode) -> int:
     return min([function.lineno, *(decorator.lineno for decorator in function.decorator_list)])
 
 
+def _qualified_name(code: CodeType) -> str:
+    """Python 3.10 does not record it."""
+    source = source_of(code)
+    nodes = ast.walk(source.tree) if source is not None and source.tree is not None else ()
+    scopes = [node for node in nodes if isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef)]
+    around = [scope.name for scope in scopes if scope.lineno < code.co_firstlineno <= (scope.end_lineno or 0)]
+    return ".".join([*around, code.co_name])
+
+
 def _location(code: CodeType, line: int, start: int | None = None, end: int | None = None) -> Location:
-    function = getattr(code, "co_qualname", code.co_name).replace(".<locals>", "")
+    function = (getattr(code, "co_qualname", "") or _qualified_name(code)).replace(".<locals>", "")
     source = source_of(code)
     if source is None or not 0 < line <= len(source.lines):
         return Location(code.co_filename, line, function)

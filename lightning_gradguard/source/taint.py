@@ -29,6 +29,8 @@ def may_flow(source: Stack, destination: Stack, spent: frozenset[Frame]) -> bool
     codes = {frame.code for frame in (*inner, *reader)}
     nodes = (_expression(frame) for frame in spent.difference(inner, reader) if frame.code in codes)
     closed = frozenset(node for node in nodes if node is not None)
+    # Where Python gives no columns, a spent expression shares its node with all others in its statement.
+    closed -= {_expression(frame) for frame in inner}
     for frame in inner:
         tainted = _tainted_by(frame, closed)
         attributes = {name for name in tainted if "." in name}

@@ -16,7 +16,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 from lightning_gradguard import GradCheck, GradGuard
 
-STRATEGIES = pytest.mark.parametrize("strategy", ["fsdp", "fsdp2"])
+needs_fsdp2 = pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this FSDP2 cannot use a CPU")
+STRATEGIES = pytest.mark.parametrize("strategy", ["fsdp", pytest.param("fsdp2", marks=needs_fsdp2)])
 
 
 class FSDPOnCPU(FSDPStrategy):
@@ -206,6 +207,7 @@ def validated(strategy):
     return recorder.norms, alerts(guard)
 
 
+@needs_fsdp2
 def test_validation_between_steps_changes_nothing():
     norms, _ = validated(None)
     for rank in succeed(validated, "fsdp2"):
