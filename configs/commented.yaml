@@ -49,7 +49,7 @@ trainer:
 
         # Reports gradients that survive their optimizer's step, under manual optimization.
         uncleared_gradients:
-          # For how many optimizer steps in a row.
+          # How many steps it must survive.
           patience: 5
 
         # Reports a sample's output that depends on the other samples of its batch by mistake.

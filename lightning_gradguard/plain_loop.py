@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from lightning_gradguard import ignore as ignoring
 from lightning_gradguard.checks import gradient_symptoms as say
+from lightning_gradguard.checks.births import account_of, symptom_of
 from lightning_gradguard.checks.excuses import cancelled_biases, matrices
 from lightning_gradguard.checks.loss_terms import terms_in
 from lightning_gradguard.checks.missing_gradients import TINY
@@ -25,6 +26,7 @@ from lightning_gradguard.signals import Symptom
 from lightning_gradguard.tracing.causes import find_causes
 from lightning_gradguard.tracing.graph import leaves_of
 from lightning_gradguard.tracing.mode import recording
+from lightning_gradguard.tracing.nonfinite import find_birth
 from lightning_gradguard.tracing.record import Trace
 from lightning_gradguard.tracing.recorder import Recorder
 from lightning_gradguard.tracing.selftest import why_tracing_fails
@@ -42,7 +44,8 @@ def explain(model: nn.Module, closure: Callable[[], Tensor], *, ignore: str | Se
         ignore: Findings to drop, as in ``GradGuard``.
 
     Returns:
-        The findings for missing gradients, zero gradients and detached loss terms; none if all is well.
+        The findings for missing, zero and non-finite gradients, and detached loss terms. Whether a backward
+        is right is a question for ``probe``.
 
     Raises:
         TypeError: If ``model`` is no module, or ``closure`` does not return a tensor of one element.
@@ -86,6 +89,8 @@ def _run(model: nn.Module, closure: Callable[[], Tensor]) -> tuple[Trace, Parame
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
                 raise TypeError(f"`closure` must return the loss as a tensor of one element, not {found}")
+            if recorder.trace.passes:
+                raise TypeError("`closure` must return the loss without calling `backward`")
             _set_gradients_aside(leaves_of(loss), undo)
             recorder.run_backward(loss)
         return recorder.trace, Parameters(model), gradient_norms(parameters.tensors)[0]
@@ -106,6 +111,11 @@ def _set_gradients_aside(tensors: Sequence[Tensor], undo: ExitStack) -> None:
 
 
 def _symptoms(trace: Trace, model: nn.Module, parameters: Parameters, norms: Floats) -> Iterator[Symptom]:
+    if not np.isfinite(norms).all():
+        account = account_of(find_birth(trace), None)
+        subjects = parameters.select(~np.isfinite(norms))
+        yield symptom_of(account, "error", f"{account.what} reaches the gradient of {{subjects}}", subjects)
+        return
     sizes = np.maximum(norms, 0) / np.sqrt(np.maximum(parameters.sizes, 1))
     missing = (norms == NO_GRADIENT) | (norms == 0)
     tiny = (norms > 0) & (sizes < TINY * sizes.max(initial=0))

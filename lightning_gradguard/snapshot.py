@@ -39,10 +39,10 @@ def _save(value: Any, undo: ExitStack) -> list[Any]:
         undo.callback(value.set_state, value.get_state())
         return []
     if isinstance(value, dict | set):
-        undo.callback(_refill, value, value.update, copy.copy(value))
+        undo.callback(refill, value, copy.copy(value))
         return list(value.values()) if isinstance(value, dict) else []
     if isinstance(value, list | deque):
-        undo.callback(_refill, value, value.extend, list(value))
+        undo.callback(refill, value, list(value))
     if isinstance(value, list | deque | tuple):
         return list(value)
     has_state = isinstance(value, nn.Module | Optimizer) or is_users_class(type(value))
@@ -52,12 +52,16 @@ def _save(value: Any, undo: ExitStack) -> list[Any]:
 def _restore_tensor(tensor: Tensor, memory: Tensor, values: Tensor, requires_grad: bool, grad: Tensor | None) -> None:
     tensor.grad = None
     tensor.data = memory
-    # A view that repeats elements cannot be written to, and so has not changed.
-    if memory.layout != torch.strided or 0 not in memory.stride():
-        memory.copy_(values)
+    restore_values(memory, values)
     tensor.requires_grad, tensor.grad = requires_grad, grad
 
 
-def _refill(container: Any, add: Any, contents: Any) -> None:
+def restore_values(memory: Tensor, values: Tensor) -> None:
+    # A view that repeats elements cannot be written to, and so has not changed; nor can an inference tensor.
+    if not memory.is_inference() and (memory.layout != torch.strided or 0 not in memory.stride()):
+        memory.copy_(values)
+
+
+def refill(container: Any, contents: Any) -> None:
     container.clear()
-    add(contents)
+    (container.extend if isinstance(container, list | deque) else container.update)(contents)

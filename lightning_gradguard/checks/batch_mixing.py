@@ -23,6 +23,7 @@ from lightning_gradguard.probing.sandbox import plain_autograd
 from lightning_gradguard.signals import Signal, Symptom
 from lightning_gradguard.source.frames import user_frame
 from lightning_gradguard.source.locate import locate_frame, locate_stack
+from lightning_gradguard.tracing.unused import definition_of
 
 _CODE = "batch-mixing"
 # The first batch builds lazy layers and compiles helper functions, which should not meet a hook.
@@ -100,7 +101,7 @@ class BatchMixing(Check):
     @override
     def after_batch(self, batch: Batch) -> Iterable[Signal]:
         calls, self._calls = self._calls, None
-        return () if calls is None else map(_symptom, self._leaks(calls))
+        return () if calls is None else (_symptom(leak, batch.run) for leak in self._leaks(calls))
 
     @override
     def progress(self) -> tuple[int, int]:
@@ -135,7 +136,7 @@ class BatchMixing(Check):
         return leaks
 
 
-def _symptom(leak: Leak) -> Symptom:
+def _symptom(leak: Leak, run: Run) -> Symptom:
     label, hint = _LABELS_AND_HINTS[leak.kind]
     own = user_frame(leak.stack)
     return Symptom(
@@ -143,7 +144,8 @@ def _symptom(leak: Leak) -> Symptom:
         severity="info" if leak.kind == "statistic" else "warning",
         message=f"in {'{subjects}' if leak.module else '`forward`'}, one sample's output depends on the other samples",
         subjects=[leak.module] if leak.module else [],
-        location=locate_stack(leak.stack),
+        # One of torch's layers that the step calls directly has no line of its own but where it is built.
+        location=locate_stack(leak.stack) or definition_of(leak.module, run.modules()),
         call=locate_frame(own) if own is not None and own is not leak.stack[0] else None,
         label=label.format(leak.operation),
         notes=["on a copy in eval mode, replacing one sample changed the outputs of others"],

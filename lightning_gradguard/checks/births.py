@@ -10,14 +10,21 @@ from torch import Tensor
 
 from lightning_gradguard import names
 from lightning_gradguard.checks.stale_lines import Place, StaleLines, at
+from lightning_gradguard.findings import Severity
 from lightning_gradguard.observe.observations import Batch, Window
+from lightning_gradguard.signals import Symptom
 from lightning_gradguard.source.locate import locate_function
 from lightning_gradguard.tracing.nonfinite import Birth
 
+CODE = "non-finite"
 _HINTS = (
+    (r"eig|svd", "its derivative is infinite where two eigenvalues are equal; add a little noise to the diagonal"),
     (r"^exp", "subtract the maximum first, or use `logsumexp`, `softmax` or `softplus`"),
     (r"^log(2|10|1p|it)?_?$", "use `log_softmax` or `logsigmoid`, or keep the argument above zero with a clamp"),
-    (r"^(r?sqrt|pow|std|norm|linalg)", "keep the argument away from zero and below, with a small epsilon or a clamp"),
+    (
+        r"^(r?sqrt|pow|std|norm|linalg_(vector_)?norm)",
+        "keep the argument away from zero and below, with a small epsilon or a clamp",
+    ),
     (r"^(a|arc)(cos|sin|tanh)", "clamp the argument to just inside (-1, 1)"),
     (r"^(true)?div|^reciprocal|^mean", "guard against a denominator of zero, and against an empty selection"),
 )
@@ -98,3 +105,16 @@ def _bad_fields(data: object, path: str) -> Iterator[str]:
     elif isinstance(data, list | tuple):
         for index, item in enumerate(data):
             yield from _bad_fields(item, f"{path}[{index}]")
+
+
+def symptom_of(account: Account, severity: Severity, message: str, subjects: Sequence[str]) -> Symptom:
+    return Symptom(
+        code=CODE,
+        severity=severity,
+        message=message,
+        subjects=subjects,
+        notes=account.notes,
+        hint=account.hint,
+        tentative=account.unexplained,
+        **account.place,
+    )

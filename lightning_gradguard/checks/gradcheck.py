@@ -8,7 +8,7 @@ from typing import Any
 
 from typing_extensions import override
 
-from lightning_gradguard import settings
+from lightning_gradguard import names, settings
 from lightning_gradguard.checks.base import Check
 from lightning_gradguard.checks.probe_discovery import Discovery
 from lightning_gradguard.checks.probe_plans import NamedModules, Plan, Target
@@ -18,6 +18,7 @@ from lightning_gradguard.probing.api import investigate, result_of
 from lightning_gradguard.probing.limits import MAX_ELEMENTS, MAX_SECONDS, Budget
 from lightning_gradguard.probing.verdicts import Judgement
 from lightning_gradguard.signals import Recovery, Signal, Symptom
+from lightning_gradguard.source.frames import origin_of
 
 _CODE = "wrong-gradient"
 
@@ -89,7 +90,8 @@ class GradCheck(Check):
     @override
     def after_batch(self, batch: Batch) -> Iterator[Signal]:
         for target in self._plan.targets(batch):
-            yield from self._probe(target, batch.size)
+            if self.modules or not self._surrounds_a_culprit(target):
+                yield from self._probe(target, batch.size)
 
     @override
     def skipped(self) -> str:
@@ -105,12 +107,22 @@ class GradCheck(Check):
         self._culprits = dict(memory["culprits"])
         self._decided = memory["decided"]
 
+    def _surrounds_a_culprit(self, target: Target) -> bool:
+        """Such a module would only fail again, after comparing each of its weights."""
+        others = (culprit for subject, culprit in self._culprits.items() if subject != target.subject)
+        is_module = target.call is not None and target.call.function is None
+        return is_module and any(names.is_within(culprit, target.module) for culprit in others)
+
     def _probe(self, target: Target, batch_size: int | None) -> Iterator[Signal]:
         budget = Budget(self.max_seconds, target.max_elements)
         if target.call is None:
             judgement = Judgement("inconclusive", target.obstacle)
         else:
             judgement = investigate(target.call, budget, batch_size, exhaustive=self.exhaustive)
+        in_torch = judgement.location is not None and origin_of(judgement.location.file) == "framework"
+        if judgement.verdict == "failed" and in_torch and not judgement.function:
+            reason = "finite differences disagree with torch's own layer, which is too steep here for them to hold"
+            judgement = Judgement("inconclusive", reason)
         if judgement.module:
             judgement = replace(judgement, module=f"{target.module}.{judgement.module}")
         if target.max_elements != self.max_elements:

@@ -14,6 +14,7 @@ from lightning_gradguard.tracing.terms import detached_terms
 
 # No gradient shows that a term is missing, so only a trace can find one that is added late.
 _TRACE_INTERVAL = 1000
+_SECOND_LOOK = 105
 
 
 class TermWatch:
@@ -34,7 +35,7 @@ class TermWatch:
                 yield Recovery(DETACHED_TERM)
             self._seen = set(symptoms)
         if self._last_request is None:
-            self._last_request = window.step
+            self._last_request = window.step + _SECOND_LOOK - _TRACE_INTERVAL
         elif window.step - self._last_request >= _TRACE_INTERVAL:
             self._last_request = window.step
             window.run.request_trace()

@@ -8,17 +8,17 @@ from statistics import median
 from typing import Any
 
 import numpy as np
+from torch.nn.parameter import is_lazy
 from typing_extensions import override
 
 from lightning_gradguard.checks.base import Check
-from lightning_gradguard.checks.births import Account, account_of, divergence
-from lightning_gradguard.findings import Severity
+from lightning_gradguard.checks.births import CODE, account_of, divergence, symptom_of
+from lightning_gradguard.names import clean
 from lightning_gradguard.observe.observations import Backward, Incident, Run, Window
 from lightning_gradguard.settings import flag
 from lightning_gradguard.signals import Recovery, Signal, Symptom
 from lightning_gradguard.tracing.nonfinite import find_birth, find_birth_before_exception
 
-CODE = "non-finite"
 _HISTORY = 100
 _GROWTH = 1e3
 _SKIPS_IN_A_ROW = 10
@@ -55,7 +55,7 @@ class NonFinite(Check):
     def start(self, run: Run) -> None:
         run.drops_non_finite_updates = self.skip_step or run.ends_on(CODE)
         self._norms: list[float] = []
-        self._explained = False
+        self._explained = self._endless = False
         self._readings = self._skips = self._bad_losses = 0
 
     @override
@@ -74,7 +74,7 @@ class NonFinite(Check):
             births = (find_birth(trace) for trace in backward.traces(True))
             account = account_of(next(filter(None, births), None), backward.batch)
             message = f"the loss scale has collapsed to {scale:.3g}: {account.what} keeps reaching {{subjects}}"
-            yield _symptom("error", message, backward.parameters.select(~np.isfinite(backward.norms)), account)
+            yield symptom_of(account, "error", message, backward.parameters.select(~np.isfinite(backward.norms)))
 
     @override
     def on_incident(self, incident: Incident) -> Iterator[Signal]:
@@ -83,8 +83,10 @@ class NonFinite(Check):
             message = "a NaN or Inf reached the gradient of {subjects}, and was discarded before the update"
             yield Symptom(code=CODE, severity="info", message=message, subjects=subjects, cause="discarded")
             return
-        if self._explained:
+        endless = self.skip_step and self._skips == _SKIPS_IN_A_ROW and not self._endless
+        if self._explained and not endless:
             return
+        self._endless |= endless
         find = find_birth_before_exception if incident.kind == "exception" else find_birth
         birth = next(filter(None, map(find, incident.traces(True))), None)
         if birth is None and incident.kind == "exception":
@@ -94,14 +96,18 @@ class NonFinite(Check):
         if incident.window is not None and (growth := self._growth()) >= _GROWTH and account.may_be_divergence:
             account = divergence(account, growth, incident.window)
         if incident.kind == "exception":
-            yield _symptom("error", f"{account.what} made the step raise", [], account)
-        elif self.skip_step:
+            yield symptom_of(account, "error", f"{account.what} made the step raise", [])
+        elif endless:
+            yield symptom_of(
+                account, "error", f"{account.what} reaches {{subjects}}, so every update is dropped", subjects
+            )
+        elif self.skip_step and not (birth is not None and birth.place == "weights"):
             message = f"{account.what} reached the gradient of {{subjects}}; such updates are dropped"
-            yield _symptom("warning", message, subjects, account)
+            yield symptom_of(account, "warning", message, subjects)
         else:
             outcome = "the update is dropped" if incident.dropped else "the weights are lost with this update"
-            yield _symptom(
-                "error", f"{account.what} reached the gradient of {{subjects}}; {outcome}", subjects, account
+            yield symptom_of(
+                account, "error", f"{account.what} reached the gradient of {{subjects}}; {outcome}", subjects
             )
 
     @override
@@ -109,9 +115,15 @@ class NonFinite(Check):
         # The earliest norms are the yardstick for divergence, and the latest show it.
         del self._norms[_HISTORY // 2 : -_HISTORY // 2]
         finite = np.isfinite(window.losses)
+        if (window.idle or not finite.all() or not np.isfinite(window.norms).all()) and not window.run.sharded:
+            yield from _spoiled_buffers(window)
         if not len(finite) or window.run.monitor is not None or not np.isfinite(window.norms).all():
             return
         if finite.any():
+            if not finite.all():
+                message = "the loss is NaN or Inf on some batches, though no gradient is"
+                hint = "look for a mean over nothing, as when every label of a batch is ignored"
+                yield Symptom(code=CODE, severity="info", message=message, hint=hint, cause="loss only")
             if self._bad_losses >= _BAD_LOSSES_IN_A_ROW and not self._explained:
                 yield Recovery(CODE)
             self._bad_losses = 0
@@ -122,7 +134,7 @@ class NonFinite(Check):
         births = [find_birth(trace) for trace in window.traces if trace.deep]
         if self._bad_losses >= _BAD_LOSSES_IN_A_ROW and (births or not window.run.can_trace or window.run.compiled):
             account = account_of(next(filter(None, births), None), None)
-            yield _symptom("warning", f"{account.what} reaches the loss on every batch, but no gradient", [], account)
+            yield symptom_of(account, "warning", f"{account.what} reaches the loss on every batch, but no gradient", [])
         elif self._bad_losses < 2 * _BAD_LOSSES_IN_A_ROW:
             window.run.request_trace(deep=True)
 
@@ -144,14 +156,17 @@ class NonFinite(Check):
         return self._norms[-1] / usual if 0 < usual < math.inf else 0.0
 
 
-def _symptom(severity: Severity, message: str, subjects: list[str], account: Account) -> Symptom:
-    return Symptom(
-        code=CODE,
-        severity=severity,
-        message=message,
-        subjects=subjects,
-        notes=account.notes,
-        hint=account.hint,
-        tentative=account.unexplained,
-        **account.place,
-    )
+def _spoiled_buffers(window: Window) -> Iterator[Symptom]:
+    """Skipping the update does not undo what the forward pass has put into running statistics."""
+    buffers = [(name, buffer) for name, buffer in window.run.module.named_buffers() if not is_lazy(buffer)]
+    spoiled = [clean(name) for name, buffer in buffers if not buffer.is_sparse and bool(buffer.isnan().any())]
+    if spoiled:
+        yield Symptom(
+            code=CODE,
+            severity="warning",
+            message="a NaN from a skipped batch has stayed in {subjects}",
+            subjects=spoiled,
+            notes=["training does not use running statistics, but evaluation and the checkpoint do"],
+            hint="leave such batches out before the forward pass, or use `NonFinite(skip_step=True)`",
+            cause="buffers",
+        )

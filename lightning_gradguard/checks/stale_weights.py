@@ -132,6 +132,8 @@ class StaleWeights(Check):
         changed = norms != np.vstack([self._ledger["last_norm"], norms[:-1]])
         self._ledger["last_norm"] = norms[-1]
         fed: Mask = (norms > 0) & (window.held | changed | ~changed.any(axis=1, keepdims=True))
+        if window.run.drops_non_finite_updates and window.loss_scale is None:
+            fed &= np.isfinite(window.norms).all(axis=1, keepdims=True)  # those updates are dropped on purpose
         return fed
 
     def _count(self, window: Window, fed: Mask) -> None:

@@ -28,7 +28,7 @@ class UnclearedGradients(Check):
     Accumulating over several batches before one step is not reported.
 
     Args:
-        patience: For how many optimizer steps in a row a gradient must survive.
+        patience: How many optimizer steps a gradient must survive.
 
     Raises:
         ValueError: If ``patience`` is not a whole number of at least 1.

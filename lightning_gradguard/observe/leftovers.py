@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lightning_gradguard.observe.numerics import fetch, stored_values
@@ -17,6 +17,7 @@ from lightning_gradguard.observe.parameters import Parameters
 from lightning_gradguard.source.frames import Stack, current_stack
 
 _REST = 100
+_CLEARS_TO_REST = 3
 
 
 @dataclass
@@ -26,7 +27,27 @@ class _Watched:
     persists: bool = False
     rest: int = 0
     survivals: int = 0
+    clears: int = 0
+    before_adding: Tensor | None = None
     was_nonzero: list[Tensor] = field(default_factory=list)
+
+    def look(self, incoming: Tensor) -> None:
+        gradient = self.parameter.grad
+        self.before_adding = (
+            incoming.new_zeros((), dtype=torch.bool) if gradient is None else stored_values(gradient).any()
+        )
+
+    def confirm(self, parameter: Tensor) -> None:
+        """``autograd.grad`` calls the first hook too, but adds nothing."""
+        if self.before_adding is not None:
+            self.was_nonzero = [*self.was_nonzero[-63:], self.before_adding]
+
+    def count(self, survived: bool) -> None:
+        """A gradient that is cleared only on some steps is at fault too."""
+        self.was_nonzero = []
+        self.survivals, self.clears = self.survivals + survived, 0 if survived else self.clears + 1
+        if self.clears >= _CLEARS_TO_REST:
+            self.survivals, self.clears, self.rest, self.persists = 0, 0, _REST, False
 
 
 class Leftovers:
@@ -44,7 +65,8 @@ class Leftovers:
         for watched in self._watched.values():
             if watched.persists and not watched.rest and watched.parameter.requires_grad:
                 # A hook on the tensor also sees a direct `loss.backward()`, and runs before the gradient is added.
-                cleanup.callback(watched.parameter.register_hook(partial(_look, watched)).remove)
+                cleanup.callback(watched.parameter.register_hook(watched.look).remove)
+                cleanup.callback(watched.parameter.register_post_accumulate_grad_hook(watched.confirm).remove)
 
     def stepped(self, parameters: Sequence[Tensor]) -> None:
         looked_at = []
@@ -52,31 +74,23 @@ class Leftovers:
             gradient, watched = parameter.grad, self._watched.get(id(parameter))
             if gradient is None:
                 self._watched.pop(id(parameter), None)
-            elif watched is None or watched.gradient() is not gradient:
+            elif watched is None:
                 self._watched[id(parameter)] = _Watched(parameter, weakref.ref(gradient))
             else:
-                watched.persists, watched.rest = True, max(0, watched.rest - 1)
+                watched.persists |= watched.gradient() is gradient
+                watched.gradient, watched.rest = weakref.ref(gradient), max(0, watched.rest - 1)
                 looked_at += [watched] if watched.was_nonzero else []
         answers = iter(fetch([flag for watched in looked_at for flag in watched.was_nonzero]).tolist())
         for watched in looked_at:
             # With two optimizers, another's backward pass may come before this one's `zero_grad`.
-            survived = min([next(answers) for _ in watched.was_nonzero])
-            watched.was_nonzero = []
-            watched.survivals = watched.survivals + 1 if survived else 0
-            watched.rest = 0 if survived else _REST
+            watched.count(bool(min(next(answers) for _ in watched.was_nonzero)))
         if any(watched.survivals for watched in looked_at):
             self.stepped_at = current_stack()
 
     def survivals(self, parameters: Parameters) -> Floats:
-        """For how many optimizer steps in a row each gradient has survived."""
+        """How many optimizer steps each gradient has survived since it was last cleared regularly."""
         self._watched = {key: watched for key, watched in self._watched.items() if key in parameters.index}
         counts = np.zeros(len(parameters))
         for key, watched in self._watched.items():
             counts[parameters.index[key]] = watched.survivals
         return counts
-
-
-def _look(watched: _Watched, incoming: Tensor) -> None:
-    gradient = watched.parameter.grad
-    if gradient is not None:
-        watched.was_nonzero = [*watched.was_nonzero[-63:], stored_values(gradient.detach()).any()]

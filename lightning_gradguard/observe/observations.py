@@ -317,7 +317,7 @@ class Window:
         applied: The gradient norms as one optimizer step found them; NaN where no step was inspected.
         update_ratios: The size of that step's update relative to the weights, from a sample.
         decaying: That update did little but pull the weights towards zero.
-        survivals: For how many optimizer steps in a row each gradient has not been cleared, if that is watched.
+        survivals: How many optimizer steps each gradient has lately survived without being cleared, if that is watched.
         leftovers_used_at: Where the latest of those steps was made.
         traces: The traces that were taken.
         loss_scale: The scaler's factor, if there is one.

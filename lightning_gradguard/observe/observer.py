@@ -158,7 +158,8 @@ class Observer:
         if self._row is None and self.run.manual:
             self._read_if_any(self.parameters.tensors)
         self.release()
-        if self._non_finite is not None and self.run.drops_non_finite_updates:
+        # A step that meets a NaN may also return None.
+        if self.run.drops_non_finite_updates and (self._non_finite is not None or not (self._passes or self._readings)):
             self._backup.restore_spoiled()
         if not self.schedule.accumulating:
             self.tracer.end_step()

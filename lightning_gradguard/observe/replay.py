@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import deque
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -17,8 +18,12 @@ from torchmetrics import Metric
 from lightning_gradguard.observe import internals
 from lightning_gradguard.probing.randomness import preserved_randomness
 from lightning_gradguard.probing.sandbox import NoCommunication
+from lightning_gradguard.snapshot import refill, restore_values
 from lightning_gradguard.tracing.mode import Enough, recording
 from lightning_gradguard.tracing.recorder import Recorder
+
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_MAX_ATTRIBUTE = 1_000_000
 
 
 @dataclass
@@ -69,14 +74,18 @@ def replay(trainer: Trainer, beginning: Beginning, recorder: Recorder, passes: i
 
 def _preserve_tensors(module: nn.Module, undo: ExitStack) -> None:
     for part in module.modules():
-        # Rebinding an attribute is undone; changing a container in place is not.
         undo.callback(_restore_attributes, part, dict(vars(part)), dict(part._buffers))
+        for name, value in vars(part).items():
+            if isinstance(value, Tensor) and not value.requires_grad and value.numel() <= _MAX_ATTRIBUTE:
+                undo.callback(restore_values, value.data, value.detach().clone())
+            elif isinstance(value, list | dict | deque) and name not in _MODULE_INTERNALS:
+                undo.callback(refill, value, copy.copy(value))
         if isinstance(part, Metric):
             for name, value in part.metric_state.items():
                 setattr(part, name, value.clone() if isinstance(value, Tensor) else list(value))
     for buffer in module.buffers():
         if not is_lazy(buffer):
-            undo.callback(buffer.data.copy_, buffer.detach().clone())
+            undo.callback(restore_values, buffer.data, buffer.detach().clone())
     for parameter in module.parameters():
         undo.callback(setattr, parameter, "grad", parameter.grad)
         undo.callback(setattr, parameter, "requires_grad", parameter.requires_grad)

@@ -206,3 +206,12 @@ def test_a_check_that_cannot_see_enough_does_not_pass(capsys):
 
     fit(Model(), MissingGradients(), steps=100)
     assert "MissingGradients  passed" not in capsys.readouterr().err
+
+
+def test_a_detached_term_that_is_added_after_a_warm_up_is_found():
+    class Model(Classifier):
+        def loss(self, batch):
+            penalty = self.head.weight.square().sum().item() if self.global_step >= 30 else 0.0
+            return super().loss(batch) + penalty
+
+    assert only(alerts(watch(MissingGradients(), Model(), steps=150))).code == "detached-loss-term"

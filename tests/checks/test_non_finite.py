@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_gradguard import GradGuard, GradGuardError, NonFinite
+from lightning_gradguard import GradGuard, GradGuardError, NonFinite, explain
 
 
 def spoiled(at_batch=7, value=math.nan):
@@ -258,3 +258,49 @@ def test_a_loss_that_is_always_nan_without_harming_a_gradient_is_a_warning():
 
     finding = found(Model(), steps=60)
     assert (finding.severity, finding.location.line) == ("warning", marked_line(Model))
+
+
+class SkipsBadBatches(Normalised):
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        return loss if loss.isfinite() else None
+
+
+@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
+def test_a_nan_that_a_skipped_batch_leaves_in_running_statistics_is_reported_or_undone():
+    assert found(SkipsBadBatches(), data=spoiled()).subjects == ("encoder.1.running_mean", "encoder.1.running_var")
+    model, guard = SkipsBadBatches(), GradGuard(non_finite=NonFinite(skip_step=True))
+    fit(model, guard, steps=20, data=spoiled())
+    assert alerts(guard) == []
+    assert_finite(model.state_dict())
+
+
+def test_when_every_update_is_dropped_that_is_an_error_and_the_only_other_finding():
+    guard = GradGuard(non_finite=NonFinite(skip_step=True))
+    fit(with_activation(logarithm, after=30), guard, steps=200, data=spoiled())
+    assert [(finding.code, finding.severity) for finding in alerts(guard)] == [
+        ("non-finite", "warning"),
+        ("non-finite", "error"),
+    ]
+    assert alerts(guard)[1].location.line == marked_line(logarithm)
+
+
+def test_a_replay_is_undone_in_lists_and_plain_tensors():
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.history, self.counter = [], torch.zeros(())
+
+        def loss(self, batch):
+            self.history.append(self.counter.add_(1).item())
+            return super().loss(batch)
+
+    model = Model()
+    found(model, data=spoiled())
+    assert model.history == list(range(1, 21))
+
+
+def test_explain_names_the_birth_of_a_nan():
+    model = Classifier()
+    finding = only(explain(model, lambda: untaken_branch(model(torch.randn(16, 8))).sum()))
+    assert (finding.code, finding.location.line) == ("non-finite", marked_line(untaken_branch))

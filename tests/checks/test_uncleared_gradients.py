@@ -87,3 +87,25 @@ def test_a_gradient_that_another_players_pass_adds_to_before_it_is_cleared_is_qu
 def test_automatic_optimization_is_skipped_with_the_reason(capsys):
     fit(Classifier(), GradGuard(), steps=3)
     assert "skipped (Lightning clears the gradients itself)" in capsys.readouterr().err
+
+
+def test_stepping_on_every_batch_but_clearing_on_every_fourth_is_found():
+    class Model(ManualClassifier):
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.loss(batch))
+            self.optimizers().step()
+            if batch_idx % 4 == 3:
+                self.optimizers().zero_grad()
+
+    assert only(findings(Model())).code == "uncleared-gradient"
+
+
+def test_gradients_that_are_copied_in_need_no_clearing():
+    class Model(ManualClassifier):
+        def training_step(self, batch, batch_idx):
+            parameters = list(self.parameters())
+            for parameter, gradient in zip(parameters, torch.autograd.grad(self.loss(batch), parameters), strict=True):
+                parameter.grad = gradient if parameter.grad is None else parameter.grad.copy_(gradient)
+            self.optimizers().step()
+
+    assert findings(Model()) == []
