@@ -20,6 +20,8 @@ from lightning_gradguard.source.locate import locate_function, locate_stack
 
 # Further wrong gradients add time, and nothing to the diagnosis.
 _WRONG_GRADIENTS_NAMED = 3
+# With more than these, comparing each takes hundreds of forwards, so a stop-gradient is ruled out first.
+_FEW_VARIABLES = 8
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,11 @@ def judge(call: Call, budget: Budget, *, look_inside: bool = True) -> Judgement:
         return _passed(experiment.variables)
     if not _same(experiment.output({}), comparison.derivative.output):
         raise Inconclusive("two forwards on the same input differ, so it has randomness or state that cannot be reset")
+    if len(experiment.variables) > _FEW_VARIABLES:
+        stops = HeldStops()
+        held = _holding(stops, comparison, generator)
+        if held is not None and held.agrees_jointly() and stops.first_to_move is not None:
+            return _stopped(stops)
     found = _compare_each(comparison, experiment.variables)
     if not _having(found, Agreement.DISAGREES, Agreement.UNSTABLE):
         return _passed(_having(found, Agreement.AGREES))
@@ -75,6 +82,10 @@ def judge(call: Call, budget: Budget, *, look_inside: bool = True) -> Judgement:
         return _explain(held or jittered, experiment, wrong, look_inside, stops.hooked)
     if unstable := _having(found, Agreement.UNSTABLE):
         raise Inconclusive(f"finite differences for {unstable[0].description} change with the step size")
+    return _stopped(stops)
+
+
+def _stopped(stops: HeldStops) -> Judgement:
     location = locate_stack(stops.first_to_move or ())
     where = f" at {location}" if location else ""
     return _deliberate(f"it stops a gradient on purpose{where}; the rest agrees with finite differences")

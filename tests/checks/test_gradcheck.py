@@ -185,7 +185,7 @@ def test_by_default_a_function_is_found_and_blamed_with_its_module():
     check = watch(GradCheck(), with_activation(Apply(Cube.apply, 0.5)), steps=2)
     finding = only(check.findings)
     assert (finding.severity, finding.subjects, finding.location.line) == ("error", ("encoder.2",), marked_line(Cube))
-    assert verdicts(check) == {"Cube in encoder.2": "failed", "encoder.2": "failed"}
+    assert verdicts(check) == {"Cube in encoder.2": "failed"}
     assert vars(Cube)["forward"] is own
 
 
