@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lightning_gradguard import names
+from lightning_gradguard.advice import advice, in_library
 from lightning_gradguard.findings import SEVERITY_RANK, Finding
 from lightning_gradguard.ignore import IgnoreList
 from lightning_gradguard.plain import from_plain, to_plain
 from lightning_gradguard.signals import Recovery, Symptom
-from lightning_gradguard.source.frames import origin_of
 
 _PLACEHOLDER = re.compile(r"\{(?:subjects|(?P<one>[\w ]*)\|(?P<many>[\w ]*))\}")
 _WAIT_FOR_CAUSE = 20
@@ -189,7 +189,7 @@ class Diagnosis:
             step=case.step,
             location=symptom.location,
             label=symptom.label,
-            hint="\n".join(filter(None, [symptom.hint, self._how_to_ignore(symptom)])),
+            hint="\n".join(filter(None, [advice(symptom), self._how_to_ignore(symptom)])),
             notes=(*_call_note(symptom), *symptom.notes, *case.remarks.values()),
             resolved_step=case.resolved_step,
         )
@@ -209,8 +209,7 @@ class Diagnosis:
         return names.describe(subjects, self.parameters)
 
     def _how_to_ignore(self, symptom: Symptom) -> str:
-        in_library = symptom.location is not None and origin_of(symptom.location.file) == "library"
-        if symptom.code.startswith("check-") or (symptom.severity != "warning" and not in_library):
+        if symptom.code.startswith("check-") or (symptom.severity != "warning" and not in_library(symptom)):
             return ""
         groups = (
             names.outermost(symptom.subjects, self.parameters) if self._are_parameters(symptom) else symptom.subjects

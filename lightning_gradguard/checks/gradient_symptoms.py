@@ -19,7 +19,7 @@ _MESSAGES = {
     "no_grad": "{subjects} {gets|get} no gradient",
     "dropped": "{subjects} {gets|get} no gradient: the result is dropped",
     "uncalled": "{subjects} {gets|get} no gradient: {it has|they have} not been used yet",
-    "noise": "the gradient of {subjects} is only rounding noise",
+    "noise": "the gradient of {subjects} is almost zero",
 }
 
 

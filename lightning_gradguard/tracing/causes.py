@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
 from torch import nn
 
@@ -45,7 +46,12 @@ def _causes(trace: Trace, modules: Mapping[str, nn.Module], missing: int, tiny: 
     if trace.deep and (missing | tiny) & connected:
         yield from causes_of_zeros(trace, (missing | tiny) & connected, missing)
     remaining = missing & ~connected
-    for analysis in (causes_of_cuts, dropped_results, lambda trace, bits: unused_parameters(trace, bits, modules)):
+    analyses: list[Callable[[Trace, int], Iterator[Cause]]] = [
+        causes_of_cuts,
+        partial(dropped_results, modules=modules),
+        partial(unused_parameters, modules=modules),
+    ]
+    for analysis in analyses:
         for cause in list(analysis(trace, remaining)) if remaining else ():
             remaining &= ~cause.parameters
             yield cause

@@ -203,7 +203,7 @@ def _describe(cut: Cut) -> Cause:
 
 def _function_cut(function: str) -> tuple[str, str]:
     if "Checkpoint" in function:
-        label = "a reentrant checkpoint has no backward pass when none of its inputs requires a gradient"
+        label = "with `use_reentrant=True`, a checkpoint has no backward pass unless an input requires a gradient"
         return label, "pass `use_reentrant=False`"
     return (
         f"`{function}` gives no gradient for this",

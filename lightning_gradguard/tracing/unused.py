@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cache
 
 from torch import nn
@@ -10,6 +11,7 @@ from torch import nn
 from lightning_gradguard import names
 from lightning_gradguard.findings import Location
 from lightning_gradguard.source import search
+from lightning_gradguard.source.frames import origin_of
 from lightning_gradguard.tracing.cause import Cause, place
 from lightning_gradguard.tracing.record import BATCH, Trace, Value
 
@@ -18,7 +20,7 @@ _CHOOSING = frozenset({"nonzero", "unique", "bincount", "where"})
 _IF_MEANT = "or freeze it with `requires_grad_(False)`"
 
 
-def dropped_results(trace: Trace, wanted: int) -> Iterator[Cause]:
+def dropped_results(trace: Trace, wanted: int, modules: Mapping[str, nn.Module]) -> Iterator[Cause]:
     """The last operation on each parameter's way, preferring one that nothing reads and that is not made for a log."""
     running = trace.mask(name for name in trace.bits if names.parent(name) in trace.calls)
     ends = [value for value in trace.values if value.real & wanted and value.site.stack and not _is_logging(value)]
@@ -35,13 +37,14 @@ def dropped_results(trace: Trace, wanted: int) -> Iterator[Cause]:
         if bits:
             wanted &= ~bits
             in_place = f"`{value.name}` returns a new tensor; " if _has_in_place_twin(value) else ""
-            yield Cause(
+            cause = Cause(
                 kind="dropped",
                 parameters=bits,
                 label="this result never reaches the loss",
                 hint=f"{in_place}use the result in the loss, or remove the layer, {_IF_MEANT}",
                 **place(value.site.stack),
             )
+            yield _at_definition(cause, trace, modules)
 
 
 def unused_parameters(trace: Trace, wanted: int, modules: Mapping[str, nn.Module]) -> Iterator[Cause]:
@@ -83,6 +86,24 @@ def definition_of(name: str, modules: Mapping[str, nn.Module], unregistered: boo
                 if found := search.assignments(type(modules[owner]), attribute, unregistered):
                     return found[0]
     return None
+
+
+def _at_definition(cause: Cause, trace: Trace, modules: Mapping[str, nn.Module]) -> Cause:
+    """Inside a library, a line such as ``x = layer(x)`` says less than the one that builds the module."""
+    if cause.location is None or origin_of(cause.location.file) != "library":
+        return cause
+    # Parameters come in the order of their definition, so the last module is the likeliest end of the way.
+    name = names.outermost(trace.names(cause.parameters), trace.bits)[-1]
+    location = definition_of(name, modules)
+    if location is None:
+        return cause
+    return replace(
+        cause,
+        location=location,
+        call=cause.call if origin_of(location.file) == "library" else None,
+        label=f"`{name}` is defined here; it runs, but its result never reaches the loss",
+        notes=[f"the result is last seen at {cause.location}"],
+    )
 
 
 def _entered_modules(trace: Trace, modules: Mapping[str, nn.Module]) -> set[str]:

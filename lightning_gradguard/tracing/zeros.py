@@ -59,7 +59,7 @@ _REASONS = (
     ),
     (
         "norm",
-        "normalising over one element, or removing a constant, leaves nothing of the input",
+        "normalising over one or two elements, or removing a constant, leaves next to nothing of the input",
         "check which dimensions are normalised",
     ),
     (r"^(setitem|fill|copy|zero|index_put|index_fill)_$", "this overwrites the value", "write to a copy, or add to it"),
@@ -111,9 +111,12 @@ class _Search:
 
     def worst_loss(self, parameter: Node, exact: bool) -> _Loss | None:
         """Walk from a parameter towards the loss, as far as the gradient stays negligible."""
-        losses, pending, seen = [], [parameter], {parameter}
-        for node in pending:
+        losses, pending, seen = [], [(parameter, False)], {(parameter, False)}
+        for node, met_batch in pending:
             feeds = self._feeds.get(node, [])
+            # A small gradient that came all the way is real, though other ways give nothing, like a zero first state.
+            if not feeds and met_batch and not exact:
+                return None
             for slot in {slot for _, slot, _ in feeds}:
                 parts = [(consumer, size) for consumer, fed, size in feeds if fed == slot]
                 largest = max(size for _, size in parts)
@@ -130,9 +133,9 @@ class _Search:
                         losses.append(_Loss(remover, factor, "shift"))
                     elif factor == math.inf or factor >= _noise_threshold(consumer):
                         losses.append(_Loss(consumer, factor))
-                    elif consumer not in seen:
-                        seen.add(consumer)
-                        pending.append(consumer)
+                    elif (onward := (consumer, met_batch or _is_activation(consumer))) not in seen:
+                        seen.add(onward)
+                        pending.append(onward)
         # A join only hands on the part of a gradient that is zero already.
         return max(losses, key=lambda loss: (not _JOINS.match(loss.node.name), loss.factor), default=None)
 
@@ -165,6 +168,11 @@ class _Search:
             common = reached if common is None else common & reached
         placed = [(node.value.index, node) for node in common or () if node.value is not None]
         return min(placed, key=lambda pair: pair[0])[1] if placed else None
+
+
+def _is_activation(node: Node) -> bool:
+    """A penalty on the weights reaches the loss without passing one."""
+    return node.value is not None and bool(node.value.flow & BATCH) and math.prod(node.value.shape) > 1
 
 
 def _ratio(before: float, after: float) -> float:
