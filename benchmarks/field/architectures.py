@@ -105,8 +105,8 @@ ARCHITECTURES: dict[str, tuple[str, dict[str, Any], Callable[[], Fields]]] = {
 class Task(L.LightningModule):
     def __init__(self, name: str, left_out: Collection[str] = ()) -> None:
         super().__init__()
-        _, settings, make_data = ARCHITECTURES[name]
-        kind = model_class(name)
+        class_name, settings, make_data = ARCHITECTURES[name]
+        kind = getattr(transformers, class_name)
         self.model, self.left_out = kind(kind.config_class(**settings)), left_out
         self.fields = make_data()
 
@@ -120,10 +120,6 @@ class Task(L.LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         parameters = [parameter for name, parameter in self.named_parameters() if name not in self.left_out]
         return torch.optim.AdamW(parameters, lr=2e-3)
-
-
-def model_class(name: str) -> Any:
-    return getattr(transformers, ARCHITECTURES[name][0])
 
 
 def train(name: str, callbacks: Sequence[L.Callback], left_out: Collection[str] = ()) -> Task:

@@ -15,7 +15,20 @@ class Truth(NamedTuple):
         return finding.code == self.code and any(fnmatch(subject, self.subjects) for subject in finding.subjects)
 
 
-EXPECTED: dict[str, list[Truth]] = {}
+_TWO_INPUTS = "the weights of two variables pass a `LayerNorm(2)`, which keeps only which of them is larger"
+_ONE_INPUT = "without future covariates one variable is left, and a softmax over it is always 1"
+_NO_CONTEXT = "without static covariates the context is `torch.zeros`"
+
+EXPECTED: dict[str, list[Truth]] = {
+    "pytorch-forecasting/tft": [
+        Truth("zero-gradient", "encoder_variable_selection.flattened_grn.*", _TWO_INPUTS),
+        Truth("zero-gradient", "static_context_variable_selection.*", _TWO_INPUTS),
+    ],
+    "neuralforecast/tft": [
+        Truth("zero-gradient", "temporal_encoder.future_vsn.joint_grn.*", _ONE_INPUT),
+        Truth("zero-gradient", "*.lin_c.weight", _NO_CONTEXT),
+    ],
+}
 
 
 def is_expected(model: str, finding: Finding) -> bool:

@@ -2,14 +2,16 @@
 
 import inspect
 import random
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import lightning as L
 import torch
 from architectures import Task
-from places import Place, rewrite
+from places import Place, rewritten
 from torch import Tensor
 
 CODES = {
@@ -73,19 +75,22 @@ def leave_out(learning: list[str], chance: random.Random) -> Fault:
     return Fault(*_line_of(Task.configure_optimizers, "AdamW("), layer, left_out)
 
 
-def plant(kind: str, place: Place, planted: Planted, folder: Path) -> Fault:
+@contextmanager
+def plant(kind: str, place: Place, planted: Planted) -> Iterator[Fault]:
     def edit(statement: list[str], indent: str) -> list[str]:
         if kind == "no_grad":
             return [f"{indent}with torch.no_grad():", *(f"    {line}" for line in statement)]
         return [*statement, indent + _ADDED_LINES[kind].format(x=place.variable)]
 
-    copy = folder / Path(place.function.__code__.co_filename).name
-    rewrite(place, edit, copy)
     place.function.__globals__.update(planted=planted, Squash=Squash)
     description = f"`{place.variable}` of {place.kind.__name__}.{place.method}, line {place.first}"
-    if kind == "backward":
-        return Fault(*_line_of(Squash.backward, "def backward"), description)
-    return Fault(str(copy), place.first if kind == "no_grad" else place.last + 1, description)
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, Path(place.function.__code__.co_filename).name)
+        with rewritten(place, edit, copy):
+            if kind == "backward":
+                yield Fault(*_line_of(Squash.backward, "def backward"), description)
+            else:
+                yield Fault(str(copy), place.first if kind == "no_grad" else place.last + 1, description)
 
 
 def _line_of(function: Callable[..., Any], text: str) -> tuple[str, int]:

@@ -14,8 +14,10 @@ from typing import Any
 
 import architectures
 import libraries
+import lightning as L
+import pytorch_lightning
 from expected import EXPECTED, is_expected
-from running import forked
+from running import BATCHES, quiet_and_seeded
 from torch import nn
 
 from lightning_gradguard import Finding, GradGuard
@@ -26,9 +28,20 @@ MODELS: dict[str, Callable[[list[Any]], nn.Module]] = {
 }
 
 
+class Batches(L.Callback, pytorch_lightning.Callback):
+    """Shows that a library ran its callbacks. It counts on the class, since some train a copy."""
+
+    count = 0
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        Batches.count += 1
+
+
+@quiet_and_seeded()
 def run(name: str, guarded: bool) -> tuple[str, list[Finding]]:
-    guard = GradGuard()
-    model = MODELS[name]([guard] if guarded else [])
+    guard, Batches.count = GradGuard(), 0
+    model = MODELS[name]([Batches(), guard] if guarded else [Batches()])
+    assert Batches.count == BATCHES, f"{name} trained for {Batches.count} batches"
     digest = hashlib.sha256()
     for tensor in model.state_dict().values():
         digest.update(tensor.numpy().tobytes())
@@ -36,7 +49,7 @@ def run(name: str, guarded: bool) -> tuple[str, list[Finding]]:
 
 
 def judge(name: str, verbose: bool) -> Counter[str]:
-    (plain, _), (guarded, findings) = forked(run, name, False), forked(run, name, True)
+    (plain, _), (guarded, findings) = run(name, False), run(name, True)
     alerts = [finding for finding in findings if finding.severity != "info"]
     false = [finding for finding in alerts if not is_expected(name, finding)]
     unseen = [truth for truth in EXPECTED.get(name, []) if not any(map(truth.concerns, alerts))]
@@ -64,8 +77,6 @@ def main() -> None:
     names = [name for name in MODELS if any(fnmatch(name, glob) for glob in arguments.globs)]
     total: Counter[str] = Counter()
     for name in names:
-        if name in architectures.ARCHITECTURES:
-            architectures.model_class(name)
         total.update(judge(name, arguments.verbose))
     print(f"{len(names)} models; {describe(total)}")
     sys.exit(total.total() > total["true warnings"])

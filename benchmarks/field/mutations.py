@@ -5,17 +5,16 @@ python benchmarks/field/mutations.py [SEED ...] [--count 207]
 
 import argparse
 import random
-import tempfile
 from collections import Counter, defaultdict
+from contextlib import nullcontext
 from functools import cache
-from pathlib import Path
 
 import torch
-from architectures import ARCHITECTURES, Task, model_class, train
+from architectures import ARCHITECTURES, Task, train
 from expected import EXPECTED
 from faults import CODES, Fault, Planted, leave_out, plant
 from places import Place, places_in
-from running import forked
+from running import quiet_and_seeded
 
 from lightning_gradguard import Finding, GradGuard
 
@@ -32,25 +31,23 @@ def gradients(name: str) -> dict[str, bytes]:
     return {key: weight.grad.numpy().tobytes() for key, weight in task.named_parameters() if weight.grad is not None}
 
 
-def survey(name: str) -> tuple[list[Place], dict[str, bytes]]:
+@cache
+@quiet_and_seeded()
+def healthy(name: str) -> tuple[list[Place], dict[str, bytes]]:
     return places_in(Task(name)), gradients(name)
 
 
-@cache
-def healthy(name: str) -> tuple[list[Place], dict[str, bytes]]:
-    model_class(name)
-    return forked(survey, name)
-
-
+@quiet_and_seeded()
 def attempt(name: str, kind: str, seed: str) -> tuple[Fault, list[Finding]] | None:
     """Train until the first alert. None if the fault leaves every bit of every gradient as it was."""
     chance = random.Random(seed)
     (places, before), planted = healthy(name), Planted(chance)
-    with tempfile.TemporaryDirectory() as folder:
-        if kind == "left out":
-            fault = leave_out(list(before), chance)
-        else:
-            fault = plant(kind, chance.choice(places), planted, Path(folder))
+    in_source = kind != "left out"
+    with (
+        plant(kind, chance.choice(places), planted)
+        if in_source
+        else nullcontext(leave_out(list(before), chance)) as fault
+    ):
         if CODES[kind] == "no-gradient" and gradients(name) == before:
             return None
         known = [f"{truth.code}:{truth.subjects}" for truth in EXPECTED.get(name, [])]
@@ -79,9 +76,8 @@ def score(kind: str, fault: Fault, findings: list[Finding]) -> Counter[str]:
 
 def mutate(seed: int) -> tuple[str, Counter[str]]:
     name, kind = list(ARCHITECTURES)[seed % len(ARCHITECTURES)], list(CODES)[seed % len(CODES)]
-    healthy(name)
     redrawn = 0
-    while (result := forked(attempt, name, kind, f"{seed}/{redrawn}")) is None:
+    while (result := attempt(name, kind, f"{seed}/{redrawn}")) is None:
         redrawn += 1
     fault, findings = result
     counts = score(kind, fault, findings)

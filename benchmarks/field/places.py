@@ -4,6 +4,7 @@ import ast
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import CodeType
@@ -55,7 +56,8 @@ def places_in(task: Task) -> list[Place]:
     return list(found)
 
 
-def rewrite(place: Place, edit: Callable[[list[str], str], list[str]], copy: Path) -> None:
+@contextmanager
+def rewritten(place: Place, edit: Callable[[list[str], str], list[str]], copy: Path) -> Iterator[None]:
     """Make the method run from an edited copy of its file. `edit` gets the statement's lines and their indentation."""
     original = place.function.__code__
     lines = Path(original.co_filename).read_text(encoding="utf-8").splitlines()
@@ -65,6 +67,10 @@ def rewrite(place: Place, edit: Callable[[list[str], str], list[str]], copy: Pat
     copy.write_text(text, encoding="utf-8")
     codes = _codes_in(compile(text, str(copy), "exec"))
     place.function.__code__ = next(code for code in codes if code.co_qualname == original.co_qualname)
+    try:
+        yield
+    finally:
+        place.function.__code__ = original
 
 
 @cache

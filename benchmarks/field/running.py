@@ -1,19 +1,14 @@
-"""What both benchmarks need to train one model quietly, in a process of its own."""
+"""What both benchmarks need to train one model quietly."""
 
 import contextlib
 import io
 import logging
-import multiprocessing
 import warnings
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 import lightning as L
 import torch
-import torch._dynamo  # imported here once, or else by every child
-
-T = TypeVar("T")
 
 BATCHES = 150
 QUIET: dict[str, Any] = {
@@ -26,16 +21,15 @@ QUIET: dict[str, Any] = {
 }
 
 
-def forked(function: Callable[..., T], *arguments: Any) -> T:
-    """The libraries take long to import, and no run may leave anything behind for the next."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(_quietly, function, *arguments).result()
-
-
-def _quietly(function: Callable[..., T], *arguments: Any) -> T:
-    warnings.simplefilter("ignore")
+@contextlib.contextmanager
+def quiet_and_seeded() -> Iterator[None]:
     logging.disable()
     torch.set_num_threads(1)
     L.seed_everything(0)
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        return function(*arguments)
+    silence = io.StringIO()
+    with (
+        warnings.catch_warnings(action="ignore"),
+        contextlib.redirect_stdout(silence),
+        contextlib.redirect_stderr(silence),
+    ):
+        yield
