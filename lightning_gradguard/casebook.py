@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from lightning_gradguard.diagnosis import Diagnosis
-from lightning_gradguard.findings import SEVERITY_RANK, Finding, ProbeResult
+from lightning_gradguard.findings import SEVERITY_RANK, CheckStatus, Finding, ProbeResult
 from lightning_gradguard.ignore import IgnoreList
 from lightning_gradguard.options import Options
 from lightning_gradguard.panel import Panel, name_of
@@ -59,6 +59,7 @@ class Casebook:
         self.diagnosis = Diagnosis(IgnoreList(self._options.ignore), self._world_size)
         self._probes: dict[str, ProbeResult] = {}
         self._published = 0
+        self._outcomes: list[str] | None = None
         self._share()
 
     def hear(
@@ -83,6 +84,15 @@ class Casebook:
             self._share(aloud)
             failures += self._reporter.publish(self._report(step))
         return failures
+
+    def refresh(self, step: int) -> list[Symptom]:
+        """Publish again if a check's outcome has changed, as from "too few steps" to "passed"."""
+        outcomes: list[str] = [status.outcome for status in self.statuses()]
+        changed, self._outcomes = self._outcomes not in (None, outcomes), outcomes
+        return self._reporter.publish(self._report(step)) if changed else []
+
+    def statuses(self) -> list[CheckStatus]:
+        return self._panel.statuses(self.diagnosis.findings, self.diagnosis.explained)
 
     def summarise(self, step: int, remarks: Sequence[str]) -> list[Symptom]:
         return self._reporter.publish(self._report(step, final=True, remarks=remarks))
@@ -111,7 +121,7 @@ class Casebook:
             final=final,
             findings=findings,
             probes=list(self._probes.values()),
-            checks=self._panel.statuses(findings, self.diagnosis.explained),
+            checks=self.statuses(),
             frozen=self.frozen,
             remarks=remarks,
         )

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lightning_gradguard import consensus, names, saved_state
 from lightning_gradguard.casebook import Casebook
-from lightning_gradguard.findings import GradGuardError
+from lightning_gradguard.findings import CheckStatus, GradGuardError
 from lightning_gradguard.observe import strategies
 from lightning_gradguard.observe.observations import FROZEN, Backward, Incident, Window
 from lightning_gradguard.observe.observer import Observer
@@ -95,7 +95,8 @@ class Session:
         self._observe(Observer.after_backward)
 
     def before_optimizer_step(self) -> None:
-        self._observe(Observer.before_optimizer_step)
+        if self._schedule.continues_step:
+            self._observe(Observer.before_optimizer_step)
 
     def end_batch(self, outputs: Any) -> None:
         self._observe(self._end_batch, outputs)
@@ -132,6 +133,10 @@ class Session:
             self._guarded(self._hear_window, [self._outbox], True)
         self._guarded(self._summarise)
         self._reporter.close()
+
+    def statuses(self) -> list[CheckStatus]:
+        """How each check stands; nothing before the first batch."""
+        return self._casebook.statuses() if self._started else []
 
     def is_continued_by(self, trainer: Trainer, module: LightningModule) -> bool:
         return self._trainer() is trainer and self._module() is module and trainer.global_step > 0
@@ -249,6 +254,8 @@ class Session:
         for step, signals in heard:
             self._say(self._casebook.hear(signals, step))
         self._say(self._casebook.hear([], self._schedule.step, patient=not final and len(self._panel.checks) > 1))
+        if not final:
+            self._say(self._casebook.refresh(self._schedule.step))
 
     def _say(self, signals: Sequence[Signal]) -> None:
         if not signals:

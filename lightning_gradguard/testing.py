@@ -80,7 +80,7 @@ def assert_trains(
     faults = [finding for finding in guard.findings if finding.severity != "info"]
     if faults:
         raise AssertionError("GradGuard found:\n\n" + "\n\n".join(map(str, faults)))
-    statuses = guard._session._panel.statuses(guard.findings, {}) if guard._session and guard._session._started else []
+    statuses = guard._session.statuses() if guard._session else []
     undecided = [f"{status.check}: {status}" for status in statuses if status.outcome == "too few steps"]
     if undecided or not statuses:
         raise AssertionError("too few steps to tell; raise `steps`\n  " + "\n  ".join(undecided or ["no batch ran"]))

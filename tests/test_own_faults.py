@@ -149,7 +149,6 @@ def on_a_full_disk(kind, guarded):
             resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
 
 
-@pytest.mark.xfail(strict=True, reason="these loggers write later, inside Lightning's own calls")
 @pytest.mark.parametrize("kind", [TensorBoardLogger, CSVLogger])
 def test_a_disk_that_fills_up_does_not_end_a_run_that_would_have_survived(kind):
     plain, guarded = (only(succeed(on_a_full_disk, kind, one, ranks=1, joined=False)).value for one in (False, True))

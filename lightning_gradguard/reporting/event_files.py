@@ -15,6 +15,7 @@ from lightning_gradguard.reporting.heat_map import HeatMap
 from lightning_gradguard.reporting.loggers import AnyLogger
 from lightning_gradguard.reporting.markdown import render
 from lightning_gradguard.reporting.report import PREFIX, Report
+from lightning_gradguard.reporting.room import prove_room
 from lightning_gradguard.signals import Histogram
 
 
@@ -58,7 +59,10 @@ class TensorBoard(AnyLogger):
         if experiment.file_writer is None:
             # A closed `SummaryWriter` opens a new file when it is next used, but has no public way to ask for that.
             experiment._get_file_writer()
+        local = prove_room(self.folder(), summary.ByteSize())
         experiment.file_writer.add_summary(summary, step)
+        if local:
+            experiment.flush()
 
 
 def _summary(scalars: Mapping[str, float], tab_records: Mapping[str, bytes]) -> Any:

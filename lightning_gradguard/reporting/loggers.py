@@ -9,6 +9,7 @@ from typing import Any
 
 from lightning_gradguard.reporting.document import FILE_NAME, as_json
 from lightning_gradguard.reporting.report import Report, Writer
+from lightning_gradguard.reporting.room import prove_room
 from lightning_gradguard.reporting.terminal import full_text
 
 
@@ -41,6 +42,12 @@ class Table(AnyLogger):
     """In a CSV file each curve is a column, which every row of the user's would have to carry."""
 
     takes_parameter_curves = False
+
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        local = prove_room(self._logger.experiment.log_dir)
+        super().scalars(step, values)
+        if local:
+            self._logger.save()
 
 
 class MLflow(AnyLogger):
