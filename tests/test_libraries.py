@@ -15,7 +15,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from probing.subjects import Cube
 from torch import nn
 
-from lightning_gradguard import GradCheck, GradGuard, GradGuardError, GradientScale, MissingGradients, explain
+from lightning_gradguard import GradCheck, GradGuard, GradGuardError, GradientScale, MissingGradients, explain, probe
 
 transformers = pytest.importorskip("transformers")
 
@@ -178,8 +178,14 @@ def test_a_finding_is_printed_though_the_library_swallows_the_exception(capsys):
     assert "error[stale-weights]" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("fault", "codes"), [(torch.detach, []), (lambda x: Cube.apply(x, -1), ["wrong-gradient"])])
-def test_one_fault_in_a_deep_model_does_not_cost_a_probe_of_every_weight(fault, codes):
+def padded(x):
+    return nn.functional.embedding(torch.arange(len(x)), x, padding_idx=0)
+
+
+@pytest.mark.parametrize(
+    ("fault", "codes"), [(torch.detach, []), (padded, []), (lambda x: Cube.apply(x, -1), ["wrong-gradient"])]
+)
+def test_one_mismatch_in_a_deep_model_does_not_cost_a_probe_of_every_weight(fault, codes):
     class Deep(nn.Sequential):
         forwards = 0
 
@@ -191,3 +197,20 @@ def test_one_fault_in_a_deep_model_does_not_cost_a_probe_of_every_weight(fault, 
     module.encoder = Deep(nn.Linear(8, 16), *(nn.Linear(16, 16) for _ in range(10)))
     assert [finding.code for finding in alerts(watch(GradCheck(), module, steps=3))] == codes
     assert Deep.forwards < 30
+
+
+@pytest.mark.parametrize(
+    ("slope", "verdict"), [(lambda y: 1 + y * y, "failed"), (lambda y: 1.0003 * (1 - y * y), "passed")]
+)
+def test_small_activations_do_not_hide_a_wrong_backward_and_a_rounded_constant_is_none(slope, verdict):
+    class Tanh(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x.tanh())
+            return x.tanh()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * slope(*ctx.saved_tensors)
+
+    assert probe(Tanh.apply, 0.005 * torch.randn(8, 8, requires_grad=True)).verdict == verdict

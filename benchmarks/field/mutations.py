@@ -1,6 +1,6 @@
 """Plants one seeded fault at a time in a transformers model, and scores the code and the line that GradGuard gives.
 
-python benchmarks/field/mutations.py [SEED ...] [--count 207]
+python benchmarks/field/mutations.py [--first 0] [--count 207]
 """
 
 import argparse
@@ -91,11 +91,11 @@ def mutate(seed: int) -> tuple[str, Counter[str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("seeds", nargs="*", type=int)
+    parser.add_argument("--first", type=int, default=0, help="the seed of the first fault")
     parser.add_argument("--count", type=int, default=207)
     arguments = parser.parse_args()
     table: dict[str, Counter[str]] = defaultdict(Counter)
-    for kind, counts in map(mutate, arguments.seeds or range(arguments.count)):
+    for kind, counts in map(mutate, range(arguments.first, arguments.first + arguments.count)):
         table[kind].update(counts)
     table["all"] = sum(table.values(), Counter())
     for kind, counts in table.items():

@@ -143,7 +143,7 @@ def _symptom(culprit: str, judgement: Judgement, certain: bool) -> Symptom:
         label = f"the backward of `{judgement.function}` is not the derivative of its forward"
         hint = "derive this backward again, and test it with `probe()`"
     else:
-        label = "autograd does not see all that this forward does"
+        label = "probably the cause: autograd does not see all that this forward does"
         hint = "look for a write through `.data` or under `no_grad`"
     if certain:  # a warning gets its `ignore` entry from the diagnosis
         hint += f'; if the difference is meant, add "{_CODE}:{culprit}" to `ignore`'

@@ -28,6 +28,7 @@ _DIRECTIONS = 2
 _ROUNDING_MARGIN = 8.0
 _MAX_EMPHASIS = 100.0
 _JITTER = 0.01
+_SMALL = 0.1
 
 
 class Agreement(enum.Enum):
@@ -95,6 +96,11 @@ class Comparison:
     def jitter(self) -> Offsets:
         """A point nearby, off any kink or tie that the given values sit on."""
         return {variable: _JITTER * self.direction(variable) for variable in self.experiment.variables}
+
+    def enlargement(self) -> Offsets:
+        """The point at which the small variables have an RMS of 1."""
+        small = {variable: rms for variable, rms in self._rms.items() if rms < _SMALL}
+        return {variable: (1 / rms - 1) * wide_copy(variable.original) for variable, rms in small.items()}
 
     def agrees_jointly(self) -> bool:
         """Move all variables at once, which settles a healthy call in four forwards."""

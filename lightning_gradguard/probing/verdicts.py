@@ -20,7 +20,7 @@ from lightning_gradguard.source.locate import locate_function, locate_stack
 
 # Further wrong gradients add time, and nothing to the diagnosis.
 _WRONG_GRADIENTS_NAMED = 3
-# With more than these, comparing each takes hundreds of forwards, so a stop-gradient is ruled out first.
+# With more than these, comparing each takes hundreds of forwards, so the innocent causes come first.
 _FEW_VARIABLES = 8
 
 
@@ -65,9 +65,11 @@ def judge(call: Call, budget: Budget, *, look_inside: bool = True) -> Judgement:
         held = _holding(stops, comparison, generator)
         if held is not None and held.agrees_jointly() and stops.first_to_move is not None:
             return _stopped(stops)
+        if comparison.derivative.graph.inexact:
+            return _explain(comparison, experiment, [], look_inside, hooked=False)
     found = _compare_each(comparison, experiment.variables)
     if not _having(found, Agreement.DISAGREES, Agreement.UNSTABLE):
-        return _passed(_having(found, Agreement.AGREES))
+        return _fails_when_enlarged(comparison, generator) or _passed(_having(found, Agreement.AGREES))
 
     # Kinks and ties do not survive jitter, nor stop-gradients being held still. A wrong backward survives both.
     jittered = Comparison(experiment, generator, comparison.jitter())
@@ -83,6 +85,23 @@ def judge(call: Call, budget: Budget, *, look_inside: bool = True) -> Judgement:
     if unstable := _having(found, Agreement.UNSTABLE):
         raise Inconclusive(f"finite differences for {unstable[0].description} change with the step size")
     return _stopped(stops)
+
+
+def _fails_when_enlarged(comparison: Comparison, generator: torch.Generator) -> Judgement | None:
+    """Activations start small, where most curves are straight and a wrong derivative is only slightly off."""
+    experiment, offsets = comparison.experiment, comparison.enlargement()
+    if experiment.call.function is None or not offsets:
+        return None
+    try:
+        enlarged = Comparison(experiment, generator, offsets)
+        wrong = _having(_compare_each(enlarged, experiment.variables), Agreement.DISAGREES)
+        judgement = _explain(enlarged, experiment, wrong, look_inside=False, hooked=False) if wrong else None
+    except Exception:  # such inputs may be outside its domain
+        return None
+    if judgement is None or judgement.verdict != "failed":
+        return None
+    remark = "that is with its inputs scaled up to about 1, and at their present size it is off by less than 0.1%"
+    return replace(judgement, reason=f"{judgement.reason}; {remark}", guess=True)
 
 
 def _stopped(stops: HeldStops) -> Judgement:
