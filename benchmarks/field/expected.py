@@ -17,12 +17,18 @@ class Truth(NamedTuple):
 
 _TWO_INPUTS = "the weights of two variables pass a `LayerNorm(2)`, which keeps only which of them is larger"
 _ONE_INPUT = "without future covariates one variable is left, and a softmax over it is always 1"
+_ONE_OUTPUT = "with a point loss the decoder ends in a `LayerNorm(1)`, so that only the linear skip path can learn"
 _NO_CONTEXT = "without static covariates the context is `torch.zeros`"
 
 EXPECTED: dict[str, list[Truth]] = {
     "pytorch-forecasting/tft": [
         Truth("zero-gradient", "encoder_variable_selection.flattened_grn.*", _TWO_INPUTS),
         Truth("zero-gradient", "static_context_variable_selection.*", _TWO_INPUTS),
+    ],
+    "darts/tft": [Truth("zero-gradient", "static_context_*.fc1.weight", _NO_CONTEXT)],
+    "neuralforecast/tide": [
+        Truth("zero-gradient", part, _ONE_OUTPUT)
+        for part in ("dense_encoder.*", "dense_decoder.*", "temporal_decoder.*")
     ],
     "neuralforecast/tft": [
         Truth("zero-gradient", "temporal_encoder.future_vsn.joint_grn.*", _ONE_INPUT),

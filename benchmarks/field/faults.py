@@ -43,7 +43,7 @@ class Squash(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, slope: Callable[[Tensor], Tensor]) -> Tensor:
         y, ctx.slope = x.tanh(), slope
         ctx.save_for_backward(y)
-        return y
+        return y.clone()  # some models go on in place
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:

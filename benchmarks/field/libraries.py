@@ -99,6 +99,8 @@ MODELS: dict[str, Callable[[list[Any]], nn.Module]] = {
     "darts/transformer": partial(
         with_darts, "TransformerModel", d_model=8, num_encoder_layers=1, num_decoder_layers=1, dim_feedforward=16
     ),
+    "darts/tft": partial(with_darts, "TFTModel", hidden_size=8, num_attention_heads=2, add_relative_index=True),
+    "neuralforecast/tide": partial(with_neuralforecast, "TiDE", hidden_size=16),
     "neuralforecast/nhits": partial(with_neuralforecast, "NHITS", mlp_units=[[16, 16]] * 3),
     "neuralforecast/patchtst": partial(
         with_neuralforecast, "PatchTST", encoder_layers=1, n_heads=2, hidden_size=16, patch_len=4, stride=4
