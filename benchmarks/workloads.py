@@ -85,7 +85,7 @@ WORKLOADS = {
     "mlp": Workload(lambda: (Learner(mlp()), features()), cycle=4000),
     "transformer-2x16": Workload(lambda: (Learner(Transformer()), texts(2, 16))),
     "transformer-16x64": Workload(lambda: (Learner(Transformer()), texts(16, 64))),
-    # Steps 10 to 110 hold three sets of histograms and a round of probes: more than any later thousand.
+    # Steps 10 to 110 hold four sets of histograms and a round of probes: more than any later thousand.
     "distilgpt2": Workload(lambda: (Learner(distilgpt2(), 5e-5), texts(2, 64)), opening=10, cycle=100),
     "500-tensors": Workload(lambda: (Learner(Residuals(500)), features()), opening=10, cycle=100),
     "5000-tensors": Workload(lambda: (Learner(Residuals(5000)), features()), opening=10, cycle=100),

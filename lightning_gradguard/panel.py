@@ -103,7 +103,9 @@ class Panel:
         own = [finding for finding in findings if finding.code in check.codes]
         counts = Counter(finding.code for finding in own if finding.severity != "info")
         found = [code if count == 1 else f"{code} ({count})" for code, count in counts.items()]
-        found += [f"{code} (a note on {explained[code]})" for code in check.codes if code in explained.keys() - counts]
+        found += [
+            f"{code} (explained by {explained[code]})" for code in check.codes if code in explained.keys() - counts
+        ]
         if found:
             resolved = bool(counts) and all(f.resolved_step is not None for f in own if f.severity != "info")
             return CheckStatus(name, "found", ", ".join(found) + "; resolved" * resolved)

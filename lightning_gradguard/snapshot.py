@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -39,7 +38,7 @@ def _save(value: Any, undo: ExitStack) -> list[Any]:
         undo.callback(value.set_state, value.get_state())
         return []
     if isinstance(value, dict | set):
-        undo.callback(refill, value, copy.copy(value))
+        undo.callback(refill, value, contents_of(value))
         return list(value.values()) if isinstance(value, dict) else []
     if isinstance(value, list | deque):
         undo.callback(refill, value, list(value))
@@ -58,10 +57,26 @@ def _restore_tensor(tensor: Tensor, memory: Tensor, values: Tensor, requires_gra
 
 def restore_values(memory: Tensor, values: Tensor) -> None:
     # A view that repeats elements cannot be written to, and so has not changed; nor can an inference tensor.
-    if not memory.is_inference() and (memory.layout != torch.strided or 0 not in memory.stride()):
+    strides = zip(memory.stride(), memory.shape, strict=True) if memory.layout == torch.strided else ()
+    if not memory.is_inference() and not any(stride == 0 and size > 1 for stride, size in strides):
         memory.copy_(values)
 
 
 def refill(container: Any, contents: Any) -> None:
+    """An unchanged container is left alone, since some subclasses refuse to be changed."""
+    if [id(item) for item in _items(container)] == [id(item) for item in _items(contents)]:
+        return
     container.clear()
-    (container.extend if isinstance(container, list | deque) else container.update)(contents)
+    if isinstance(container, dict):
+        for key, value in contents.items():
+            container[key] = value
+    else:
+        (container.update if isinstance(container, set) else container.extend)(contents)
+
+
+def contents_of(container: Any) -> Any:
+    return dict(container.items()) if isinstance(container, dict) else list(container)
+
+
+def _items(container: Any) -> list[Any]:
+    return [*container.keys(), *container.values()] if isinstance(container, dict) else list(container)

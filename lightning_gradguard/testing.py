@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import copy
+import logging
 import math
 import warnings
-from collections.abc import Sized
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from lightning_gradguard.callback import EitherCallback
+from lightning_gradguard.checks.constant_loss import ConstantLoss
 from lightning_gradguard.findings import Finding
 from lightning_gradguard.guard import GradGuard
 from lightning_gradguard.probing.randomness import preserved_randomness
@@ -24,22 +25,22 @@ from lightning_gradguard.snapshot import restoring
 
 __all__ = ["assert_trains"]
 
-_WITHOUT_OUTPUT = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+_WITHOUT_OUTPUT = ("enable_checkpointing", "enable_progress_bar", "enable_model_summary")
 
 
 def assert_trains(
     module: nn.Module, dataloader: Any, *, steps: int = 150, guard: GradGuard | None = None, **trainer_arguments: Any
 ) -> list[Finding]:
-    """Train briefly, and fail unless every check has looked and found nothing wrong.
+    """Train briefly, and fail on any warning or error, or if the run was too short to tell.
 
     The module's weights, buffers, gradients and attributes are put back afterwards, and so are the global random
-    generators. No file is written.
+    generators. No file is written: checkpoint callbacks are left out. A check that does not apply is skipped.
 
     Args:
         module: A LightningModule.
         dataloader: The training data, or a LightningDataModule.
         steps: How many optimizer steps to train for; under manual optimization, how many batches.
-        guard: A configured ``GradGuard``, for instance with ``ignore``.
+        guard: A configured ``GradGuard``, for instance with ``ignore``. By default, the module's own or a new one.
         **trainer_arguments: Further arguments of the ``Trainer``. It runs on one CPU unless they say otherwise.
 
     Returns:
@@ -64,19 +65,15 @@ def assert_trains(
         )
     if not isinstance(guard, GradGuard | None):
         raise SettingError(f"`guard` must be a `GradGuard(...)`, not {guard!r}")
-    guard = guard or GradGuard()
     with ExitStack() as undo:
         undo.enter_context(preserved_randomness())
-        undo.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings(
-            "ignore", message=".*(many workers|GPU available|no logger configured|`val_dataloader`)"
-        )
+        _quieten_lightning(undo)
         # A lazy layer cannot be made lazy again.
         if any(is_lazy(tensor) for tensor in (*module.parameters(), *module.buffers())):
             module = copy.deepcopy(module)
         else:
             undo.enter_context(restoring(module))
-        _trainer(module, dataloader, steps, guard, trainer_arguments).fit(module, dataloader)  # type: ignore[arg-type]
+        guard = _fit(module, dataloader, steps, guard, trainer_arguments)
     faults = [finding for finding in guard.findings if finding.severity != "info"]
     if faults:
         raise AssertionError("GradGuard found:\n\n" + "\n\n".join(map(str, faults)))
@@ -84,23 +81,42 @@ def assert_trains(
     undecided = [f"{status.check}: {status}" for status in statuses if status.outcome == "too few steps"]
     if undecided or not statuses:
         raise AssertionError("too few steps to tell; raise `steps`\n  " + "\n  ".join(undecided or ["no batch ran"]))
+    for check in guard._checks():
+        if isinstance(check, ConstantLoss) and check.monitor is not None and check.saw_nothing:
+            raise AssertionError(f"`ConstantLoss` could not look: {check.skipped()}")
     return guard.findings
 
 
-def _trainer(module: Any, data: Any, steps: int, guard: GradGuard, given: dict[str, Any]) -> Trainer:
+def _fit(module: Any, data: Any, steps: int, guard: GradGuard | None, given: dict[str, Any]) -> GradGuard:
     package: Any = lightning.pytorch if isinstance(module, lightning.pytorch.LightningModule) else pytorch_lightning
     settings: dict[str, Any] = dict.fromkeys(_WITHOUT_OUTPUT, False)
+    # It swallows every call, such as `self.logger.experiment.add_scalar`.
+    settings["logger"] = package.loggers.logger.DummyLogger()
     settings |= {"accelerator": "cpu", "devices": 1, "num_sanity_val_steps": 0, "max_epochs": -1}
     # Schedules take their length from these; `max_steps` would count each of several optimizers.
     if module.automatic_optimization:
         settings["max_steps"] = steps
-    elif isinstance(data, Sized):
-        with suppress(TypeError, ZeroDivisionError):
-            settings["max_epochs"] = math.ceil(steps / len(data))
-    own = given.get("callbacks") or []
-    callbacks = [*(own if isinstance(own, list) else [own]), guard, _Limit(steps)]
-    trainer: Trainer = package.Trainer(**{**settings, **given, "callbacks": callbacks})
-    return trainer
+    with suppress(TypeError, ZeroDivisionError):
+        settings["max_epochs"] = math.ceil(steps * given.get("accumulate_grad_batches", 1) / len(data))
+    others = [*_listed(given.get("callbacks")), *_listed(module.configure_callbacks())]
+    module.configure_callbacks = list
+    guard = guard or next((other for other in others if isinstance(other, GradGuard)), None) or GradGuard()
+    kept = [other for other in others if not isinstance(other, GradGuard | package.callbacks.Checkpoint)]
+    package.Trainer(**{**settings, **given, "callbacks": [*kept, guard, _Limit(steps)]}).fit(module, data)
+    return guard
+
+
+def _listed(callbacks: Any) -> list[Any]:
+    return list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks] * (callbacks is not None)
+
+
+def _quieten_lightning(undo: ExitStack) -> None:
+    undo.enter_context(warnings.catch_warnings())
+    warnings.filterwarnings("ignore", message=".*(many workers|GPU available|logging interval|`val_dataloader`)")
+    for name in ("lightning.pytorch", "pytorch_lightning"):
+        logger = logging.getLogger(f"{name}.utilities.rank_zero")
+        undo.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.WARNING)
 
 
 class _Limit(EitherCallback):

@@ -5,10 +5,11 @@ import pytest
 import pytorch_lightning
 import torch
 from kit import Classifier, ForgottenEncoder, ManualClassifier, classification
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torchmetrics import MeanMetric
 
-from lightning_gradguard import GradGuard
+from lightning_gradguard import ConstantLoss, GradGuard
 from lightning_gradguard.testing import assert_trains
 
 
@@ -105,3 +106,29 @@ def test_a_module_of_the_other_lightning_package_works():
 def test_a_bad_argument_is_named(module, arguments, named):
     with pytest.raises(ValueError, match=f"`{named}`"):
         assert_trains(module, classification(), **arguments)
+
+
+def test_a_monitor_that_is_never_logged_fails():
+    with pytest.raises(AssertionError, match="no finite value of `los`"):
+        assert_trains(Classifier(), classification(), guard=GradGuard(constant_loss=ConstantLoss(monitor="los")))
+
+
+def test_a_module_may_use_its_logger_its_own_callbacks_and_the_number_of_epochs(tmp_path):
+    class Frozen(dict):
+        def clear(self):
+            raise TypeError
+
+    class Model(ForgottenEncoder):
+        def loss(self, batch):
+            self.logger.experiment.add_scalar("size", len(batch[0]))
+            assert self.trainer.max_epochs == 5
+            return super().loss(batch)
+
+        def configure_callbacks(self):
+            return [GradGuard(ignore="encoder"), ModelCheckpoint()]
+
+    model = Model()
+    model.settings = Frozen(a=1)
+    assert assert_trains(model, classification()) == []
+    assert list(tmp_path.iterdir()) == []
+    assert len(model.configure_callbacks()) == 2

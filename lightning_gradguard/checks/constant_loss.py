@@ -88,6 +88,10 @@ class ConstantLoss(Check):
             return (self._steps, _SELDOM * self.patience) if seldom else (history.total, self.patience)
         return history.count, history.count if learning else FLAT_AFTER
 
+    @property
+    def saw_nothing(self) -> bool:
+        return not self._history.count
+
     @override
     def skipped(self) -> str:
         if self._history.count:

@@ -147,13 +147,14 @@ class Discovery:
 
 
 def _in_order(modules: dict[str, nn.Module], max_elements: int) -> list[str]:
-    """The user's own classes first, then one of each other class, and those that are too large last."""
+    """The user's own classes first, then one of each other class, and last those that can give no verdict."""
     ranks: dict[str, tuple[bool, bool, bool]] = {}
     kinds: set[type] = set()
     for name, module in modules.items():
         if name and not isinstance(module, Metric):
             kind = type(module)
-            ranks[name] = _weights(module) > max_elements, not is_users_class(kind), kind in kinds
+            padded = any(getattr(part, "padding_idx", None) is not None for part in module.modules())
+            ranks[name] = padded or _weights(module) > max_elements, not is_users_class(kind), kind in kinds
             kinds.add(kind)
     return sorted(ranks, key=ranks.__getitem__)
 

@@ -68,10 +68,11 @@ class StaleLines:
         modules = self._window.run.modules() if chosen.any() else {}
         for name in self._window.parameters.select(chosen)[:1]:
             for part in names.lineage(name):
-                owner, _, attribute = part.rpartition(".")
-                for location in search.assignments(type(modules.get(owner)), attribute):
-                    if not location.function.endswith(_BEFORE_OPTIMIZERS):
-                        return [f"`{part}` is assigned at {location} in {location.function}"]
+                for owner in ["", *names.lineage(part)][:-1]:
+                    for location in search.assignments(type(modules.get(owner)), part[len(owner) :].lstrip(".")):
+                        # A library has many methods that could assign a layer, and most never run.
+                        if origin_of(location.file) == "user" and not location.function.endswith(_BEFORE_OPTIMIZERS):
+                            return [f"`{part}` is assigned at {location} in {location.function}"]
         return []
 
     def erasure(self, chosen: Mask, label: str) -> Place:

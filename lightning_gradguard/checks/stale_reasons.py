@@ -107,7 +107,7 @@ class Inquiry:
                     "error",
                     f"`{optimizer.name}` holds other objects",
                     notes=[
-                        f"{optimizer.strangers} of the tensors in the optimizer are not in the model",
+                        f"the model lacks {optimizer.strangers} of the tensors in the optimizer",
                         *self._lines.replacements(loose & self._open),
                     ],
                     hint="create or replace layers before `configure_optimizers` runs: in `__init__` or `setup`",
@@ -154,7 +154,7 @@ class Inquiry:
                 "error",
                 "the optimizer that is stepped holds other objects",
                 notes=[
-                    f"{wrong.strangers} of the tensors in the stepped `{wrong.name}` are not in the model",
+                    f"the model lacks {wrong.strangers} of the tensors in the stepped `{wrong.name}`",
                     f"the `{optimizer.name}` that holds the model is never stepped",
                 ],
                 hint="step the optimizer that `self.optimizers()` returns",

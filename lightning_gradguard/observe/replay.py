@@ -18,7 +18,7 @@ from torchmetrics import Metric
 from lightning_gradguard.observe import internals
 from lightning_gradguard.probing.randomness import preserved_randomness
 from lightning_gradguard.probing.sandbox import NoCommunication
-from lightning_gradguard.snapshot import refill, restore_values
+from lightning_gradguard.snapshot import contents_of, refill, restore_values
 from lightning_gradguard.tracing.mode import Enough, recording
 from lightning_gradguard.tracing.recorder import Recorder
 
@@ -79,7 +79,7 @@ def _preserve_tensors(module: nn.Module, undo: ExitStack) -> None:
             if isinstance(value, Tensor) and not value.requires_grad and value.numel() <= _MAX_ATTRIBUTE:
                 undo.callback(restore_values, value.data, value.detach().clone())
             elif isinstance(value, list | dict | deque) and name not in _MODULE_INTERNALS:
-                undo.callback(refill, value, copy.copy(value))
+                undo.callback(refill, value, contents_of(value))
         if isinstance(part, Metric):
             for name, value in part.metric_state.items():
                 setattr(part, name, value.clone() if isinstance(value, Tensor) else list(value))

@@ -49,7 +49,9 @@ class Report:
         resolved = sum(f.resolved_step is not None and f.severity != "info" for f in self.findings)
         batches = f"{self.batches} batch{'es' * (self.batches != 1)}"
         standing = " and ".join(parts) or f"no {'open ' * bool(resolved)}errors or warnings"
-        return f"{standing} after {batches}" + f" ({resolved} resolved)" * bool(resolved)
+        undecided = sum(status.outcome == "too few steps" for status in self.checks)
+        caveat = f"; too few steps for {undecided} check{'s' * (undecided > 1)}" if undecided and not parts else ""
+        return f"{standing} after {batches}" + f" ({resolved} resolved)" * bool(resolved) + caveat
 
 
 class Writer:
