@@ -151,6 +151,24 @@ def test_a_small_penalty_on_the_weights_does_not_hide_that_the_data_gives_them_n
     assert "encoder.0.weight" in finding.subjects
 
 
+def test_layer_drop_does_not_pass_a_cut_layer_off_as_an_idle_expert():
+    class Dropping(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.block = nn.ModuleDict({"up": nn.Linear(16, 16), "down": nn.Linear(16, 16)})
+
+        def forward(self, x):
+            hidden = self.encoder(x)
+            if self.global_step % 2:
+                return self.head(hidden)
+            with torch.no_grad():  # here
+                wide = self.block["up"](hidden)
+            return self.head(hidden + self.block["down"](wide))
+
+    finding = only(alerts(watch(MissingGradients(patience=20), Dropping(), steps=40)))
+    assert (finding.subjects, finding.location.line) == (("block.up.weight", "block.up.bias"), marked_line(Dropping))
+
+
 def test_a_guard_has_the_findings_of_a_copy_of_a_copy_that_was_trained():
     guard = GradGuard()
     fit(ForgottenEncoder(), *copy.deepcopy(copy.deepcopy([guard])))

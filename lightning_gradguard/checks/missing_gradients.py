@@ -19,7 +19,7 @@ from lightning_gradguard.observe.observations import FROZEN, NO_GRADIENT, Backwa
 from lightning_gradguard.settings import positive_int
 from lightning_gradguard.signals import Recovery, Signal, Symptom
 from lightning_gradguard.tracing.cause import Cause
-from lightning_gradguard.tracing.causes import find_causes, reached
+from lightning_gradguard.tracing.causes import cut_off, find_causes, reached
 from lightning_gradguard.tracing.record import Trace
 
 TINY = 1e-4
@@ -161,7 +161,11 @@ class MissingGradients(Check):
         if missing.any():
             learning = alive & (ledger["missing"] < lead)
             missing &= ~cancelled_biases(window.parameters, missing & ~ledger.flag("absent"), learning)
-            missing &= ~idle_experts(window.parameters, missing, learning & (ledger["gaps"] >= 3), learning)
+            idle = idle_experts(window.parameters, missing, learning & (ledger["gaps"] >= 3), learning)
+            if idle.any() and self._trace is not None:
+                # Under layer drop every layer seems to take turns, but an idle one has no say in the loss.
+                idle &= ~np.isin(window.parameters.names, self._trace.names(cut_off(self._trace)))
+            missing &= ~idle
             # A margin loss that every sample satisfies is zero, and so are its gradients.
             if len(window.losses) and (np.abs(window.losses) < 1e-6).all():
                 missing &= ledger.flag("absent") | ~alive

@@ -23,6 +23,14 @@ def reached(trace: Trace) -> int:
     return bits
 
 
+def cut_off(trace: Trace) -> int:
+    """The parameters that influence a loss although autograd reaches them from none."""
+    bits = 0
+    for backward in trace.passes:
+        bits |= backward.loss.flow
+    return bits & ~reached(trace)
+
+
 def find_causes(trace: Trace, modules: Mapping[str, nn.Module], missing: int, tiny: int = 0) -> list[Cause]:
     """One cause for each line. Parameters that the trace cannot explain are in none.
 
