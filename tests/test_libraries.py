@@ -151,7 +151,17 @@ def test_a_small_penalty_on_the_weights_does_not_hide_that_the_data_gives_them_n
     assert "encoder.0.weight" in finding.subjects
 
 
-def test_layer_drop_does_not_pass_a_cut_layer_off_as_an_idle_expert():
+def without_grad(layer, x):
+    with torch.no_grad():  # here
+        return layer(x)
+
+
+def through_numpy(layer, x):
+    return torch.from_numpy(layer(x).detach().numpy().clip(-9, 9))  # here
+
+
+@pytest.mark.parametrize("cut", [without_grad, through_numpy])
+def test_layer_drop_does_not_pass_a_cut_layer_off_as_an_idle_expert(cut):
     class Dropping(Classifier):
         def __init__(self):
             super().__init__()
@@ -161,12 +171,11 @@ def test_layer_drop_does_not_pass_a_cut_layer_off_as_an_idle_expert():
             hidden = self.encoder(x)
             if self.global_step % 2:
                 return self.head(hidden)
-            with torch.no_grad():  # here
-                wide = self.block["up"](hidden)
+            wide = cut(self.block["up"], hidden)
             return self.head(hidden + self.block["down"](wide))
 
     finding = only(alerts(watch(MissingGradients(patience=20), Dropping(), steps=40)))
-    assert (finding.subjects, finding.location.line) == (("block.up.weight", "block.up.bias"), marked_line(Dropping))
+    assert (finding.subjects, finding.location.line) == (("block.up.weight", "block.up.bias"), marked_line(cut))
 
 
 def test_a_guard_has_the_findings_of_a_copy_of_a_copy_that_was_trained():

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from contextlib import nullcontext
 from functools import cache
 
-import torch
+import lightning as L
 from architectures import ARCHITECTURES, Task, train
 from expected import EXPECTED
 from faults import CODES, Fault, Planted, leave_out, plant
@@ -23,12 +23,22 @@ COLUMNS = ("faults", "right code", "right line", "wrong line")
 
 def gradients(name: str) -> dict[str, bytes]:
     """Those of one fixed batch, before training."""
-    torch.manual_seed(0)
+    L.seed_everything(0)
     task = Task(name)
     loss = task.training_step(next(iter(task.train_dataloader())), 0)
     if loss.requires_grad:
         loss.backward()
     return {key: weight.grad.numpy().tobytes() for key, weight in task.named_parameters() if weight.grad is not None}
+
+
+def is_no_silent_fault(name: str, before: dict[str, bytes]) -> bool:
+    """Whether a cut leaves every bit of every gradient as it was, or torch refuses to run the forward pass."""
+    try:
+        return gradients(name) == before
+    except RuntimeError as error:
+        if "view was created in no_grad mode" not in str(error):
+            raise
+        return True
 
 
 @cache
@@ -39,7 +49,7 @@ def healthy(name: str) -> tuple[list[Place], dict[str, bytes]]:
 
 @quiet_and_seeded()
 def attempt(name: str, kind: str, seed: str) -> tuple[Fault, list[Finding]] | None:
-    """Train until the first alert. None if the fault leaves every bit of every gradient as it was."""
+    """Train until the first alert. None if the fault must be drawn again."""
     chance = random.Random(seed)
     (places, before), planted = healthy(name), Planted(chance)
     in_source = kind != "left out"
@@ -48,11 +58,11 @@ def attempt(name: str, kind: str, seed: str) -> tuple[Fault, list[Finding]] | No
         if in_source
         else nullcontext(leave_out(list(before), chance)) as fault
     ):
-        if CODES[kind] == "no-gradient" and gradients(name) == before:
+        if CODES[kind] == "no-gradient" and is_no_silent_fault(name, before):
             return None
         known = [f"{truth.code}:{truth.subjects}" for truth in EXPECTED.get(name, [])]
         guard = GradGuard(action="stop", action_on="warning", ignore=known)
-        torch.manual_seed(0)
+        L.seed_everything(0)
         try:
             train(name, [planted, guard], fault.left_out)
         except RuntimeError as error:

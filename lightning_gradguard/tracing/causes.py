@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_gradguard.tracing.cause import Cause
 from lightning_gradguard.tracing.cuts import causes_of_cuts
-from lightning_gradguard.tracing.record import Trace
+from lightning_gradguard.tracing.record import BATCH, Trace
 from lightning_gradguard.tracing.unused import dropped_results, unused_parameters
 from lightning_gradguard.tracing.zeros import causes_of_zeros
 
@@ -24,8 +24,10 @@ def reached(trace: Trace) -> int:
 
 
 def cut_off(trace: Trace) -> int:
-    """The parameters that influence a loss although autograd reaches them from none."""
+    """The parameters that influence a loss, or whose results leave torch, although autograd does not reach them."""
     bits = 0
+    for value in trace.values:
+        bits |= value.flow if value.escaped and value.smooth and value.flow & BATCH else 0
     for backward in trace.passes:
         bits |= backward.loss.flow
     return bits & ~reached(trace)
