@@ -29,8 +29,8 @@ def may_flow(source: Stack, destination: Stack, spent: frozenset[Frame]) -> bool
     codes = {frame.code for frame in (*inner, *reader)}
     nodes = (_expression(frame) for frame in spent.difference(inner, reader) if frame.code in codes)
     closed = frozenset(node for node in nodes if node is not None)
-    # Where Python gives no columns, a spent expression shares its node with all others in its statement.
-    closed -= {_expression(frame) for frame in inner}
+    # Where Python gives no columns, a statement is one node. It is spent only if that happens after the value is made.
+    closed -= {_expression(frame) for frame in inner if not _is_spent_later(frame, spent.difference(inner, reader))}
     for frame in inner:
         tainted = _tainted_by(frame, closed)
         attributes = {name for name in tainted if "." in name}
@@ -44,6 +44,11 @@ def may_flow(source: Stack, destination: Stack, spent: frozenset[Frame]) -> bool
         if frame.code.co_name.startswith("<") and reader and _reads(_expression(reader[-1]), tainted, closed):
             return True
     return False
+
+
+def _is_spent_later(frame: Frame, spent: frozenset[Frame]) -> bool:
+    later = (other for other in spent if other.code is frame.code and other.instruction > frame.instruction)
+    return any(_expression(other) is _expression(frame) for other in later)
 
 
 @lru_cache(maxsize=2048)

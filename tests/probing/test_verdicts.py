@@ -101,6 +101,7 @@ def test_a_failure_names_the_deepest_module_and_the_line_of_the_backward():
     assert_verdict(result, "failed", "0.5 times", "`Cube`", "`1.1`", f"subjects.py:{marked_line(Cube)})")
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="on torch 2.6 such a probe is inconclusive")
 def test_a_library_operator_is_blamed_at_its_registered_backward():
     @torch.library.custom_op("gradguard_tests::square", mutates_args=())
     def square(x: torch.Tensor) -> torch.Tensor:
