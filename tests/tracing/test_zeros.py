@@ -352,7 +352,7 @@ def not_a_number_replaced(net, x, y):
 
 @pytest.mark.parametrize(("case", "reason"), CASES)
 def test_the_operation_that_loses_the_gradient_is_blamed(case, reason):
-    if case is overwritten_in_place and torch.__version__ < "2.7":
+    if case.__name__ == "overwritten_in_place" and torch.__version__ < "2.7":
         pytest.skip("torch 2.6 builds another graph for this, and the line is a wrong guess")
     finding = blamed(case, "zero-gradient")
     assert "body.weight" in finding.subjects
