@@ -7,6 +7,7 @@ from pathlib import Path
 import lightning
 import pytest
 import pytorch_lightning
+import torch
 from kit import alerts, fingerprint, only
 from reporting.either_package import train
 
@@ -95,9 +96,13 @@ def test_mlflow_gets_curves_and_the_report_without_harm(package, tmp_path, monke
     monkeypatch.setenv("DO_NOT_TRACK", "true")
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     pytest.importorskip("mlflow")
-    # Without a name, MLflow itself draws one from Python's generator.
     logger, guard = package.loggers.MLFlowLogger(run_name="run", tracking_uri=f"file:{tmp_path}/store"), GradGuard()
-    assert fingerprint(train(package, logger, guard)) == fingerprint(train(package, False))
+    # Weights and torch's generator only: the trackers' clients have threads and may draw from the other generators.
+    guarded, plain = (
+        (train(package, *arguments).lightning_module.state_dict(), torch.rand(1))
+        for arguments in ((logger, guard), (False,))
+    )
+    torch.testing.assert_close(guarded, plain, rtol=0, atol=0)
     assert only(alerts(guard)).code == "stale-weights"
 
     def history(name):
