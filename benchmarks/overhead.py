@@ -10,6 +10,7 @@ import argparse
 import logging
 import multiprocessing
 import os
+import random
 import resource
 import tempfile
 import time
@@ -94,8 +95,8 @@ def compare(name: str, monitors: list[str]) -> None:
         clocks[monitor] = [pipes[monitor].recv()]
     last = workload.opening + workload.cycle
     for step in range(last + 1):
-        # Whoever follows another finds the caches as that one left them, so the order rotates.
-        for monitor in monitors[step % len(monitors) :] + monitors[: step % len(monitors)]:
+        # Whoever follows another finds the caches as that one left them, so the order is shuffled.
+        for monitor in random.Random(step).sample(monitors, len(monitors)):
             measuring = step in (workload.opening, last)
             pipes[monitor].send("measure" if measuring else "step")
             sizes[monitor] += [pipes[monitor].recv()] if measuring else []

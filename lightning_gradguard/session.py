@@ -74,6 +74,7 @@ class Session:
         self._outbox: list[consensus.Said] = []
         self._saved: dict[str, Any] | None = None
         self._started = self._ended = self._finished = self._sharded = self._stranded = False
+        self._dozing = False
         self._lost_at: int | None = None
         self._origins, self._setting_up = Origins(), ExitStack()
         if self._options.trace and not why_tracing_fails():
@@ -86,20 +87,24 @@ class Session:
             self.release()
             self._sharded = strategies.is_sharded(trainer)
             self._guarded(self._start, trainer)
-        self._observe(self._begin_batch, data, index)
+        self._dozing = self._schedule.dozing and trainer.lightning_module.automatic_optimization
+        if not self._dozing:
+            self._observe(self._begin_batch, data, index)
 
     def before_backward(self, loss: Tensor) -> None:
-        self._observe(Observer.before_backward, loss)
+        if not self._dozing:
+            self._observe(Observer.before_backward, loss)
 
     def after_backward(self) -> None:
-        self._observe(Observer.after_backward)
+        if not self._dozing:
+            self._observe(Observer.after_backward)
 
     def before_optimizer_step(self) -> None:
         if self._schedule.continues_step:
             self._observe(Observer.before_optimizer_step)
 
     def end_batch(self, outputs: Any) -> None:
-        self._observe(self._end_batch, outputs)
+        self._observe(Observer.note_loss if self._dozing else self._end_batch, outputs)
         if self._schedule.closing:
             self._close_window(final=False)
             self._act()

@@ -174,6 +174,11 @@ class Observer:
         self._keep_row()
         return batch
 
+    def note_loss(self, outputs: Any) -> None:
+        """For a batch that is otherwise not observed."""
+        self.step = self.schedule.step
+        self._losses.note_batch(self.step, outputs, closing=False)
+
     def release(self) -> None:
         """Remove everything that was installed for the present batch."""
         batch, self._batch = self._batch, None

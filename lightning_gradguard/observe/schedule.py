@@ -12,6 +12,8 @@ _EARLY_LENGTH = 10
 _LENGTH = 40
 # However far apart readings are, a verdict needs several of them.
 _MAX_SPAN = 10
+# Traces and probes that a reading calls for take this many batches after it.
+_AWAKE = 6
 
 
 class Schedule:
@@ -24,6 +26,7 @@ class Schedule:
         accumulating: Whether the present batch has no optimizer step.
         step_is_read: Whether the gradients of the present step are read, after its last batch.
         reading: Whether the gradients of the present batch are read.
+        dozing: Whether the present batch is far from any reading, so that its loss is all that matters.
         closing: Whether the present batch ends a window.
         span: How many batches the present reading stands for.
     """
@@ -33,7 +36,7 @@ class Schedule:
         self._last_reading = 0
         self._next_close = 1
         self.batches = self.step = 0
-        self.step_is_read = self.continues_step = self.accumulating = self.reading = self.closing = False
+        self.dozing = self.step_is_read = self.continues_step = self.accumulating = self.reading = self.closing = False
         self.span = 1
 
     def advance(self, trainer: Trainer) -> None:
@@ -44,6 +47,7 @@ class Schedule:
         self.step_is_read = step % self._every_n_steps == 0
         self.reading = self.step_is_read and not accumulating
         self.closing = self.reading and self.batches >= self._next_close
+        self.dozing = not self.step_is_read and self.batches > max(_EARLY_BATCHES, self._last_reading + _AWAKE)
         if self.reading:
             self.span, self._last_reading = min(self.batches - self._last_reading, _MAX_SPAN), self.batches
         if self.closing:
