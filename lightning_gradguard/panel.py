@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from lightning_gradguard.findings import CheckStatus, Finding
+from lightning_gradguard.interruptions import pass_on_interruption
 from lightning_gradguard.plain import to_plain
 from lightning_gradguard.settings import SettingError
 from lightning_gradguard.signals import Signal, failure
@@ -94,6 +95,7 @@ class Panel:
         except SettingError:
             raise
         except Exception as error:
+            pass_on_interruption(error)
             self._off[name], self._methods = _FAILED, {}
             return [failure(name, error)]
         return signals

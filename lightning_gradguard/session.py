@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from lightning_gradguard import consensus, names, saved_state
+from lightning_gradguard import names, saved_state
 from lightning_gradguard.casebook import Casebook
+from lightning_gradguard.consensus import Said
 from lightning_gradguard.findings import CheckStatus, GradGuardError
+from lightning_gradguard.interruptions import pass_on_interruption
 from lightning_gradguard.observe import strategies
 from lightning_gradguard.observe.observations import FROZEN, Backward, Incident, Window
 from lightning_gradguard.observe.observer import Observer
@@ -23,10 +25,11 @@ from lightning_gradguard.observe.runs import describe_run
 from lightning_gradguard.observe.schedule import Schedule
 from lightning_gradguard.options import Options
 from lightning_gradguard.panel import Panel
+from lightning_gradguard.relay import Relay
 from lightning_gradguard.reporting.reporter import Reporter
 from lightning_gradguard.results import Results
 from lightning_gradguard.settings import SettingError
-from lightning_gradguard.signals import Histogram, Signal, Symptom, failure, skipped
+from lightning_gradguard.signals import failure, skipped
 from lightning_gradguard.tracing.origins import Origins
 from lightning_gradguard.tracing.selftest import why_tracing_fails
 
@@ -37,10 +40,7 @@ Result = TypeVar("Result")
 
 
 class Session:
-    """Shared by all our callbacks on one Trainer. Only ``SettingError`` and ``GradGuardError`` leave it.
-
-    With several ranks, what the checks say waits in an outbox until a window closes. All ranks then hear all of it,
-    whatever has failed on any of them, and so they act together.
+    """Shared by our callbacks on a Trainer. Of its own errors, only ``SettingError`` and ``GradGuardError`` leave it.
 
     Args:
         trainer: The Trainer.
@@ -71,9 +71,10 @@ class Session:
             strategies.at_worker_exit(self.finish)
         self._schedule = Schedule(self._options.every_n_steps)
         self._observer: Observer | None = None
-        self._outbox: list[consensus.Said] = []
+        self._relay = Relay(self._casebook, self._reporter, self._ranks, self._schedule)
+        self._say = self._relay.say
         self._saved: dict[str, Any] | None = None
-        self._started = self._ended = self._finished = self._sharded = self._stranded = False
+        self._started = self._ended = self._finished = self._sharded = False
         self._dozing = False
         self._lost_at: int | None = None
         self._origins, self._setting_up = Origins(), ExitStack()
@@ -122,10 +123,10 @@ class Session:
             self._act()
 
     def finish(self, exception: BaseException | None = None) -> None:
-        """Judge what is left, and give the summary. The other ranks may be gone, so nothing here waits for them."""
+        """Judge what is left, and give the summary. The other ranks may be gone, so nothing here needs them."""
         self._ranks.part()
-        if exception is not None and self._outbox:
-            self._guarded(self._tell_unshared_errors)
+        if exception is not None:
+            self._guarded(self._relay.say_unshared_errors)
         if exception is not None and self._observer is not None:
             self._guarded(self._observer.on_exception, exception)
         self.release()
@@ -134,10 +135,11 @@ class Session:
         self._finished = True
         if not self._ended:
             self._close_window(final=True)
-        elif self._outbox:  # a writer failed on the last window
-            self._guarded(self._hear_window, [self._outbox], True)
+        elif self._relay.outbox:  # a writer failed on the last window
+            self._guarded(self._hear_window, self._relay.exchange(), True)
         self._guarded(self._summarise)
         self._reporter.close()
+        self._ranks.leave()
 
     def statuses(self) -> list[CheckStatus]:
         """How each check stands; nothing before the first batch."""
@@ -205,13 +207,13 @@ class Session:
             return
         self._casebook.diagnosis.parameters = event.parameters.select(event.norms != FROZEN)
         if isinstance(event, Incident):
-            say = self._say_before_crash if event.kind == "exception" else self._say
+            say = self._relay.say_before_crash if event.kind == "exception" else self._say
             say(self._panel.ask("on_incident", event))
         elif event.ran and self._reduction_is_unfinished() is False:
             # DDP does not know of a parameter that was unfrozen after it wrapped the model.
             self._on_event(replace(event, crash=""))
         else:
-            self._say_before_crash(self._panel.ask("after_backward", event))
+            self._relay.say_before_crash(self._panel.ask("after_backward", event))
 
     def _reduction_is_unfinished(self) -> bool | None:
         trainer = self._trainer()
@@ -234,9 +236,7 @@ class Session:
         # One rank's shards alone would look like faults.
         if window is not None and (window.shard is None or pool is not None or self._ranks.count == 1):
             self._guarded(self._examine, window, pool)
-        said, self._outbox = self._outbox, []
-        outboxes = self._ranks.gather(said)
-        self._guarded(self._hear_window, outboxes, final)
+        self._guarded(self._hear_window, self._relay.exchange(), final)
         if final:
             self._saved, self._observer, self._ended = self.state(), None, True
 
@@ -250,49 +250,14 @@ class Session:
             self._casebook.frozen = names.outermost(window.parameters.select(frozen), window.parameters.names)
         # Once the weights are NaN, every other symptom is only a consequence.
         self._lost_at = window.lost_at
-        signals = self._panel.ask("examine", window) if window.lost_at is None else []
-        self._outbox += [(window.step, signal) for signal in signals if not isinstance(signal, Histogram)]
+        if window.lost_at is None:
+            self._relay.post(window.step, self._panel.ask("examine", window))
         self._say(self._reporter.measure(window))
 
-    def _hear_window(self, outboxes: Sequence[Sequence[consensus.Said]], final: bool) -> None:
-        heard = consensus.merge(outboxes, first_rank=0 if len(outboxes) > 1 else self._ranks.rank)
-        for step, signals in heard:
-            self._say(self._casebook.hear(signals, step))
-        self._say(self._casebook.hear([], self._schedule.step, patient=not final and len(self._panel.checks) > 1))
+    def _hear_window(self, outboxes: Sequence[Sequence[Said]], final: bool) -> None:
+        self._relay.deliver(outboxes, patient=not final and len(self._panel.checks) > 1)
         if not final:
             self._say(self._casebook.refresh(self._schedule.step))
-
-    def _say(self, signals: Sequence[Signal]) -> None:
-        if not signals:
-            return
-        step = self._schedule.step
-        histograms = [signal for signal in signals if isinstance(signal, Histogram)]
-        rest = [signal for signal in signals if not isinstance(signal, Histogram)]
-        rest += self._reporter.histograms(step, histograms)
-        if self._ranks.connected:
-            self._outbox += [(step, signal) for signal in rest]
-        elif rest:
-            self._say(self._casebook.hear(rest, step))
-
-    def _tell_unshared_errors(self) -> None:
-        """They may be the reason for the crash, and only the first rank's would be printed otherwise."""
-        errors = [(step, s) for step, s in self._outbox if isinstance(s, Symptom) and s.severity == "error"]
-        errors = [(step, symptom) for step, symptom in errors if not symptom.tentative]
-        self._outbox = [said for said in self._outbox if said not in errors]
-        if errors:
-            self._say_before_crash([symptom for _, symptom in errors], errors[0][0])
-
-    def _say_before_crash(self, signals: Sequence[Signal], step: int | None = None) -> None:
-        """No window will close again, and the other ranks may already be waiting for this one."""
-        symptoms = [signal for signal in signals if isinstance(signal, Symptom)]
-        if not symptoms:
-            return
-        step = self._schedule.step if step is None else step
-        event = f"{symptoms[0].code} at step {step}"
-        ranks, first = self._ranks.those_who_meet(event)
-        self._casebook.hear([replace(symptom, ranks=ranks) for symptom in symptoms], step, False, first)
-        self._ranks.wait_until_told(event, teller=first)
-        self._stranded = len(ranks) < self._ranks.count
 
     def _summarise(self) -> None:
         module = self._module()
@@ -317,6 +282,7 @@ class Session:
         except SettingError:
             raise
         except Exception as error:
+            pass_on_interruption(error)
             observer, self._observer, self._started = self._observer, None, True
             if observer is not None:
                 self._guarded(observer.release)
@@ -337,10 +303,12 @@ class Session:
         if self._must_vote:
             decided = trainer.strategy.reduce_boolean_decision(decided, all=False)
         # A rank that the others cannot join would wait for them forever if it only stopped.
-        if decided and self._options.action == "stop" and not self._stranded:
+        if decided and self._options.action == "stop" and not self._relay.stranded:
             trainer.should_stop = True
         elif decided:
             error = GradGuardError(triggers)
+            if self._ranks.connected and not self._relay.stranded:
+                self._ranks.ending = f"raise at step {self._schedule.step}"
             # Spawned workers get no `on_exception`, and some libraries swallow the error.
             self.finish(error)
             raise error

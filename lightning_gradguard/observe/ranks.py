@@ -19,6 +19,7 @@ from lightning_gradguard.observe.observations import Floats, Shard, Window
 
 Item = TypeVar("Item")
 _WAIT_FOR_OTHERS = 5.0
+_WAIT_FOR_REPORTS = 20.0
 
 
 @dataclass(frozen=True)
@@ -42,12 +43,14 @@ class Ranks:
     Attributes:
         connected: There are several, and they can exchange objects.
         parted: The others may be gone, or stuck in a collective of their own, so none of ours may begin.
+        ending: Names the event that is about to end both this rank and the first, if one is known.
     """
 
     def __init__(self, trainer: Trainer) -> None:
         self.rank, self.count = trainer.global_rank, trainer.world_size
         self.connected = self.count > 1 and distributed.is_available() and distributed.is_initialized()
         self.parted = False
+        self.ending = ""
         self._joined = self.connected
         self._device = trainer.strategy.root_device
 
@@ -83,14 +86,20 @@ class Ranks:
         key = f"gradguard/{event}/told"
         self._await([key], own=key if teller else None)
 
-    def _await(self, keys: list[str], own: str | None) -> list[int]:
+    def leave(self) -> None:
+        """The launcher stops all ranks when one exits, so the others wait for the first to finish its reports."""
+        if self.ending:
+            key = f"gradguard/{self.ending}/reported"
+            self._await([key], own=key if self.rank == 0 else None, seconds=_WAIT_FOR_REPORTS)
+
+    def _await(self, keys: list[str], own: str | None, seconds: float = _WAIT_FOR_OTHERS) -> list[int]:
         """Set one key, wait a little for all, and say which are there."""
         with suppress(RuntimeError, ValueError):  # the store ends with the rank that hosts it
             store = internals.job_store() if self._joined else None
             if store is not None:
                 if own is not None:
                     store.set(own, "1")
-                deadline = time.monotonic() + _WAIT_FOR_OTHERS
+                deadline = time.monotonic() + seconds
                 while not store.check(keys) and time.monotonic() < deadline:
                     time.sleep(0.05)
                 return [index for index, key in enumerate(keys) if store.check([key])]

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torchmetrics import Metric
 
+from lightning_gradguard.interruptions import tolerating
 from lightning_gradguard.observe import internals
 from lightning_gradguard.probing.randomness import preserved_randomness
 from lightning_gradguard.probing.sandbox import NoCommunication
@@ -64,7 +65,7 @@ def replay(trainer: Trainer, beginning: Beginning, recorder: Recorder, passes: i
         undo.enter_context(torch.enable_grad())
         if trainer.world_size > 1:
             undo.enter_context(NoCommunication())  # type: ignore[no-untyped-call]
-        with suppress(Exception, Enough), recording(recorder, rehearsed_passes=passes):
+        with suppress(Enough), tolerating(), recording(recorder, rehearsed_passes=passes):
             with trainer.precision_plugin.train_step_context():
                 output = internals.call_training_step(module, copy.copy(beginning.data), beginning.index)
             loss = output.get("loss") if isinstance(output, Mapping) else output

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from torch.autograd import Function
 
 from lightning_gradguard.findings import ProbeResult
+from lightning_gradguard.interruptions import pass_on_interruption, tolerating
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.exhaustive import confirmed
 from lightning_gradguard.probing.limits import Budget, Inconclusive, reason_for
@@ -66,7 +66,7 @@ def _exhaustively(call: Call, budget: Budget) -> Judgement:
 
 def _with_float32_remark(call: Call, budget: Budget) -> Judgement:
     judgement = judge(call, budget)
-    with suppress(Exception):  # the verdict stands without the remark
+    with tolerating():  # the verdict stands without the remark
         if judgement.verdict == "passed" and (remark := why_float32_fails(call, budget)):
             return replace(judgement, reason=f"{judgement.reason}; {remark}")
     return judgement
@@ -82,10 +82,11 @@ def _investigate(
                     return decide(smaller, budget)
                 except Inconclusive:
                     raise
-                except Exception:  # the guess at the batch axis was wrong
-                    continue
+                except Exception as error:  # the guess at the batch axis was wrong
+                    pass_on_interruption(error)
             return decide(call, budget)
     except Exception as error:
+        pass_on_interruption(error)
         return Judgement("inconclusive", reason_for(error))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_gradguard.interruptions import pass_on_interruption
 from lightning_gradguard.probing import internals
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.copying import tensors_in
@@ -48,6 +49,7 @@ class Capture:
         try:
             self.call = keep(Call(module, args, kwargs), self._max_elements, self._batch_size)
         except Exception as error:  # this runs inside the user's forward, which must go on
+            pass_on_interruption(error)
             self.obstacle = reason_for(error)
 
 

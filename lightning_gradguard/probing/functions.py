@@ -14,6 +14,7 @@ from torch import nn
 from torch.autograd import Function
 from torch.autograd.function import FunctionCtx
 
+from lightning_gradguard.interruptions import pass_on_interruption
 from lightning_gradguard.probing import internals
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.capture import keep
@@ -138,4 +139,5 @@ class Uses:
             if module is not None and use.module:
                 use.caller = keep(Call(module, args, kwargs), self._max_caller_elements, self._batch_size)
         except Exception as error:
+            pass_on_interruption(error)
             use.obstacle = reason_for(error)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from lightning_gradguard.findings import Location, Verdict
+from lightning_gradguard.interruptions import pass_on_interruption
 from lightning_gradguard.probing import internals, patterns
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.differences import Agreement, Comparison
@@ -96,7 +97,8 @@ def _fails_when_enlarged(comparison: Comparison, generator: torch.Generator) -> 
         enlarged = Comparison(experiment, generator, offsets)
         wrong = _having(_compare_each(enlarged, experiment.variables), Agreement.DISAGREES)
         judgement = _explain(enlarged, experiment, wrong, look_inside=False, hooked=False) if wrong else None
-    except Exception:  # such inputs may be outside its domain
+    except Exception as error:  # such inputs may be outside its domain
+        pass_on_interruption(error)
         return None
     if judgement is None or judgement.verdict != "failed":
         return None
@@ -181,6 +183,7 @@ def _judge_parts(parts: Sequence[Part], budget: Budget) -> Judgement | None:
         except OverBudget:
             raise
         except Exception as error:
+            pass_on_interruption(error)
             if part.call.function is None:
                 continue
             judgement = _deliberate(reason_for(error))  # nothing shows that this Function is not a surrogate

@@ -11,6 +11,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_gradguard.findings import Finding, ProbeResult
+from lightning_gradguard.interruptions import pass_on_interruption
 from lightning_gradguard.observe.observations import Window
 from lightning_gradguard.reporting.curves import ERRORS, Curves, model_points
 from lightning_gradguard.reporting.event_files import TensorBoard
@@ -100,6 +101,7 @@ class Reporter:
             try:
                 action(writer)
             except Exception as error:
+                pass_on_interruption(error)
                 del self._writers[writer]
                 failures.append(failure(name, error))
         return failures

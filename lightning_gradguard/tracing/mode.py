@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lightning_gradguard.interruptions import pass_on_interruption
 from lightning_gradguard.tracing import operations
 from lightning_gradguard.tracing.patches import replaced
 from lightning_gradguard.tracing.record import Site, Value
@@ -94,6 +95,7 @@ class _Mode(TorchFunctionMode):
             with torch._C.DisableTorchFunction():
                 return function(*arguments)
         except Exception as error:
+            pass_on_interruption(error)
             self._recorder.trace.error = error
             return None
 

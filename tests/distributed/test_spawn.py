@@ -1,12 +1,14 @@
 """Strategies whose workers are child processes: the parent's callback still gets the results."""
 
+import time
+
 import lightning as L
 import torch
 from distributed.pair import succeed
 from distributed.subjects import ReadsInWorkers
 from kit import ENCODER, QUIET, Classifier, ForgottenEncoder, alerts, classification, marked_line, only
 
-from lightning_gradguard import GradGuard, StaleWeights
+from lightning_gradguard import Check, GradGuard, StaleWeights
 
 
 def parent(strategy, callback, *kinds):
@@ -33,10 +35,21 @@ def test_findings_and_probes_reach_the_parent_of_ddp_spawn():
     assert outcome.printed.count("error[stale-weights]") == 1
 
 
+class SlowLastLook(Check):
+    """Keeps the first rank busy for longer than the other takes to exit."""
+
+    def examine(self, window):
+        if window.final and torch.distributed.get_rank() == 0:
+            time.sleep(1.5)
+        return ()
+
+
 def test_they_reach_it_when_the_workers_raise():
-    error, (findings, _) = as_parent("ddp_fork", GradGuard(action="raise"), ForgottenEncoder).value
+    outcome = as_parent("ddp_fork", GradGuard(action="raise", extra_checks=[SlowLastLook()]), ForgottenEncoder)
+    error, (findings, _) = outcome.value
     assert "GradGuardError" in error
     assert only(findings).code == "stale-weights"
+    assert outcome.printed.count("GradGuard: 1 error") == 1
 
 
 class RaisesOnNaN(Classifier):
@@ -46,7 +59,9 @@ class RaisesOnNaN(Classifier):
 
 
 def test_the_reason_why_the_workers_crash_reaches_it():
-    error, (findings, _) = as_parent("ddp_fork", GradGuard(), RaisesOnNaN).value
+    outcome = as_parent("ddp_fork", GradGuard(extra_checks=[SlowLastLook()]), RaisesOnNaN)
+    error, (findings, _) = outcome.value
+    assert outcome.printed.count("GradGuard: 1 error") == 1
     assert "invalid values" in error
     assert only(findings).location.line == marked_line(RaisesOnNaN)
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
+from lightning_gradguard.interruptions import tolerating
 from lightning_gradguard.probing import internals
 from lightning_gradguard.probing.calls import Call
 
@@ -29,7 +30,7 @@ def outermost_calls(modules: Mapping[str, nn.Module]) -> Iterator[dict[str, Call
         if module is not modules[name] or (not name and "forward" in vars(module)):
             return
         if not running and name not in calls and len(calls) < _MAX_CALLS:
-            with suppress(Exception), internals.unobserved():  # the user's forward must go on
+            with tolerating(), internals.unobserved():  # the user's forward must go on
                 calls[name] = Call(module, args, kwargs).with_tensors(lambda tensor, _: tensor.detach())
         running.append(module)
 

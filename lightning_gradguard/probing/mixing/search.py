@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from torch import nn
 
+from lightning_gradguard.interruptions import pass_on_interruption
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.capture import hookable
 from lightning_gradguard.probing.limits import Budget, OverBudget
@@ -101,8 +102,8 @@ def _tolerating() -> Iterator[None]:
         yield
     except OverBudget:
         raise
-    except Exception:
-        return
+    except Exception as error:
+        pass_on_interruption(error)
 
 
 def _joined(outer: str, inner: str) -> str:

@@ -1,0 +1,60 @@
+"""What a signal handler raises belongs to the user, even when it surfaces inside GradGuard."""
+
+import signal
+from functools import partial
+
+import pytest
+import torch
+from kit import Classifier, fit
+from lightning.pytorch.loggers import Logger
+
+from lightning_gradguard import Check, GradGuard
+
+
+def give_up(*_):
+    raise TimeoutError("out of time")
+
+
+class Deadline:
+    def __call__(self, *_):
+        raise TimeoutError("out of time")
+
+
+@pytest.fixture(autouse=True, params=[give_up, partial(give_up, 1), Deadline(), Deadline().__call__])
+def handler(request):
+    before = signal.signal(signal.SIGUSR2, request.param)
+    yield
+    signal.signal(signal.SIGUSR2, before)
+
+
+class InCheck(Check):
+    def after_backward(self, backward):
+        signal.raise_signal(signal.SIGUSR2)
+
+
+class InLogger(Logger):
+    name, version = "interrupted", 0
+
+    def log_hyperparams(self, params):
+        pass
+
+    def log_metrics(self, metrics, step=None):
+        if "gradguard/total_grad_norm" in metrics:
+            signal.raise_signal(signal.SIGUSR2)
+
+
+class InProbe(torch.nn.Linear):
+    def forward(self, x):
+        if x.dtype == torch.float64:
+            signal.raise_signal(signal.SIGUSR2)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("place", ["check", "logger", "probe"])
+def test_it_ends_the_run_and_is_no_finding(place):
+    guard, model = GradGuard(extra_checks=[InCheck()] * (place == "check")), Classifier()
+    if place == "probe":
+        model.head = InProbe(model.head.in_features, model.head.out_features)
+    with pytest.raises(TimeoutError, match="out of time"):
+        fit(model, guard, steps=8, logger=InLogger() if place == "logger" else False)
+    assert not [finding for finding in guard.findings if finding.severity != "info"]
