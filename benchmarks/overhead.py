@@ -3,7 +3,7 @@
 Each run is a process of its own, so that its writer thread and its garbage count against it. The runs take turns step
 by step, so that any drift of the machine hits all alike.
 
-    python benchmarks/overhead.py [WORKLOAD ...] [--monitors NAME ...]
+    python benchmarks/overhead.py [WORKLOAD ...] [--monitors NAME ...] [--turn STEPS]
 """
 
 import argparse
@@ -15,17 +15,30 @@ import resource
 import tempfile
 import time
 import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import lightning as L
+import numpy as np
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import grad_norm
-from workloads import WORKLOADS
+from workloads import WORKLOADS, Workload
 
 from lightning_gradguard import GradGuard
+
+
+class NormsOnly(L.Callback):
+    """The least that any monitor must do to see a NaN before the optimizer does."""
+
+    def on_train_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+        self.parameters = list(module.parameters())
+
+    def on_after_backward(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+        torch.stack(torch._foreach_norm([parameter.grad for parameter in self.parameters])).tolist()
 
 
 class GradNorms(L.Callback):
@@ -43,7 +56,7 @@ class Histograms(L.Callback):
 MONITORS = {
     "bare": dict,
     "bare-again": dict,
-    "empty-callback": lambda: {"callbacks": [L.Callback()]},
+    "norms-only": lambda: {"callbacks": [NormsOnly()]},
     "gradguard": lambda: {"callbacks": [GradGuard()]},
     "gradguard-50": lambda: {"callbacks": [GradGuard(every_n_steps=50)]},
     "grad_norm": lambda: {"callbacks": [GradNorms()]},
@@ -52,67 +65,96 @@ MONITORS = {
 }
 
 
-class Turns:
-    """Yields a batch whenever it is this run's turn, and reports the CPU time and event file size so far."""
+@dataclass
+class Account:
+    """What one run measured.
 
-    def __init__(self, batches: list[Any], steps: int, pipe: Connection, folder: str) -> None:
-        self.batches, self.steps, self.pipe, self.folder = batches, steps, pipe, folder
+    Attributes:
+        cpu: The CPU time of each step, in seconds.
+        wall: The time on the clock that each step took, which includes waiting for a disk.
+        written: The size of the event files after the opening, and at the end.
+        memory: The peak resident size.
+    """
+
+    cpu: np.ndarray
+    wall: np.ndarray
+    written: list[int]
+    memory: int
+
+
+class Turns:
+    """Yields batches while it is this run's turn, and times the steps."""
+
+    def __init__(self, batches: list[Any], workload: Workload, turn: int, pipe: Connection, folder: str) -> None:
+        self.batches, self.workload, self.turn, self.pipe, self.folder = batches, workload, turn, pipe, folder
 
     def __len__(self) -> int:
-        return self.steps + 1
+        return self.workload.steps + 1
 
-    def __iter__(self) -> Any:
-        for step in range(len(self)):
-            self.pipe.send(time.process_time())
-            if self.pipe.recv() == "measure":
-                written = sum(file.stat().st_size for file in Path(self.folder).rglob("events.*"))
-                self.pipe.send((written, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
+    def __iter__(self) -> Iterator[Any]:
+        times, written = np.zeros((self.workload.steps, 2)), []
+        for step in range(self.workload.steps):
+            if step == self.workload.opening:
+                written.append(self.written())
+            if step % self.turn == 0:
+                self.pipe.send("ready")
+                self.pipe.recv()
+            cpu, wall = time.process_time(), time.perf_counter()
             yield self.batches[step % len(self.batches)]
+            times[step] = time.process_time() - cpu, time.perf_counter() - wall
+        memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        self.pipe.send(Account(*times.T, [*written, self.written()], memory))
+        self.pipe.recv()
+        yield self.batches[0]
+
+    def written(self) -> int:
+        return sum(file.stat().st_size for file in Path(self.folder).rglob("events.*"))
 
 
-def train(name: str, monitor: str, pipe: Connection) -> None:
+def train(workload: Workload, monitor: str, turn: int, pipe: Connection) -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    workload = WORKLOADS[name]
     module, batches = workload.build()
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
-        logger = TensorBoardLogger(folder, flush_secs=1)
+        logger = TensorBoardLogger(folder)
         trainer = L.Trainer(accelerator="cpu", max_epochs=1, logger=logger, **quiet, **MONITORS[monitor]())
-        trainer.fit(module, Turns(batches, workload.opening + workload.cycle, pipe, folder))
+        trainer.fit(module, Turns(batches, workload, turn, pipe, folder))
 
 
-def compare(name: str, monitors: list[str]) -> None:
-    workload, context = WORKLOADS[name], multiprocessing.get_context("fork")
-    pipes, clocks, sizes, processes = {}, {}, {monitor: [] for monitor in monitors}, []
+def measure(workload: Workload, monitors: list[str], turn: int) -> dict[str, Account]:
+    context = multiprocessing.get_context("fork")
+    pipes, latest, processes = {}, {}, []
     for monitor in monitors:
         pipes[monitor], theirs = context.Pipe()
-        processes.append(context.Process(target=train, args=(name, monitor, theirs), daemon=True))
+        processes.append(context.Process(target=train, args=(workload, monitor, turn, theirs), daemon=True))
         processes[-1].start()
         theirs.close()
-        clocks[monitor] = [pipes[monitor].recv()]
-    last = workload.opening + workload.cycle
-    for step in range(last + 1):
+        pipes[monitor].recv()
+    for step in range(0, workload.steps, turn):
         # Whoever follows another finds the caches as that one left them, so the order is shuffled.
         for monitor in random.Random(step).sample(monitors, len(monitors)):
-            measuring = step in (workload.opening, last)
-            pipes[monitor].send("measure" if measuring else "step")
-            sizes[monitor] += [pipes[monitor].recv()] if measuring else []
-            clocks[monitor] += [pipes[monitor].recv()] if step < last else []
-    for process in processes:
+            pipes[monitor].send("go")
+            latest[monitor] = pipes[monitor].recv()
+    for pipe, process in zip(pipes.values(), processes, strict=True):
+        pipe.send("end")
         process.join()
+    return {monitor: latest[monitor] for monitor in monitors}
 
-    opening = {monitor: clock[workload.opening] - clock[0] for monitor, clock in clocks.items()}
-    cycle = {monitor: clock[-1] - clock[workload.opening] for monitor, clock in clocks.items()}
-    print(f"\n{name}: {1000 * cycle['bare'] / workload.cycle:.2f} ms a step, steps {workload.opening} to {last}")
-    print(f"{'':<16}{'time':>7}{'extra in opening':>19}{'peak memory':>14}{'events per 1000 steps':>24}")
-    for monitor in monitors:
-        (before, _), (after, memory) = sizes[monitor]
+
+def report(name: str, workload: Workload, accounts: dict[str, Account]) -> None:
+    bare, opening, cycle = accounts["bare"], slice(workload.opening), slice(workload.opening, None)
+    print(f"\n{name}: {1000 * bare.cpu[cycle].mean():.2f} ms a step, steps {workload.opening} to {workload.steps}")
+    print(f"{'':<16}{'CPU time':>9}{'median step':>13}{'wall time':>11}{'opening':>11}{'memory':>9}{'events':>11}")
+    for monitor, run in accounts.items():
         print(
-            f"{monitor:<16}{cycle[monitor] / cycle['bare']:>7.3f}{opening[monitor] - opening['bare']:>17.2f} s"
-            f"{memory / sizes['bare'][1][1]:>14.3f}{(after - before) / workload.cycle:>21.0f} kB",
+            f"{monitor:<16}{run.cpu[cycle].sum() / bare.cpu[cycle].sum():>9.3f}"
+            f"{np.median(run.cpu[cycle] / bare.cpu[cycle]):>13.3f}"
+            f"{run.wall[cycle].sum() / bare.wall[cycle].sum():>11.3f}"
+            f"{run.cpu[opening].sum() - bare.cpu[opening].sum():>+9.2f} s"
+            f"{run.memory / bare.memory:>9.3f}{(run.written[1] - run.written[0]) / 1000:>8.0f} kB",
             flush=True,
         )
 
@@ -121,11 +163,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--monitors", nargs="+", choices=list(MONITORS), default=list(MONITORS))
+    parser.add_argument("--turn", type=int, default=1, help="steps in a turn; longer turns keep the caches warm")
     arguments = parser.parse_args()
+    if unknown := set(arguments.workloads) - set(WORKLOADS):
+        parser.error(f"no workload is named {', '.join(sorted(unknown))}; choose from {', '.join(WORKLOADS)}")
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     for name in arguments.workloads:
-        compare(name, list(dict.fromkeys(["bare", *arguments.monitors])))
+        monitors = list(dict.fromkeys(["bare", *arguments.monitors]))
+        report(name, WORKLOADS[name], measure(WORKLOADS[name], monitors, arguments.turn))
 
 
 if __name__ == "__main__":

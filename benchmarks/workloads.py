@@ -80,10 +80,14 @@ class Workload:
     opening: int = 200
     cycle: int = 1000
 
+    @property
+    def steps(self) -> int:
+        return self.opening + self.cycle
+
 
 WORKLOADS = {
     "mlp": Workload(lambda: (Learner(mlp()), features()), cycle=4000),
-    "transformer-2x16": Workload(lambda: (Learner(Transformer()), texts(2, 16))),
+    "transformer-2x16": Workload(lambda: (Learner(Transformer()), texts(2, 16)), cycle=3000),
     "transformer-16x64": Workload(lambda: (Learner(Transformer()), texts(16, 64))),
     # Steps 10 to 110 hold four sets of histograms and a round of probes: more than any later thousand.
     "distilgpt2": Workload(lambda: (Learner(distilgpt2(), 5e-5), texts(2, 64)), opening=10, cycle=100),

@@ -39,6 +39,8 @@ def covers(pattern: str, name: str) -> bool:
 def outermost(subjects: Iterable[str], among: Iterable[str]) -> list[str]:
     """Replace parameters by the largest modules that hold no other parameter of ``among``."""
     chosen = dict.fromkeys(subjects)
+    if not chosen:
+        return []
     shared = {ancestor for name in among if name not in chosen for ancestor in lineage(name)}
     return list(dict.fromkeys(next((a for a in lineage(name) if a not in shared), name) for name in chosen))
 

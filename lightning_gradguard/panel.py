@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lightning_gradguard.findings import CheckStatus, Finding
 from lightning_gradguard.interruptions import pass_on_interruption
 from lightning_gradguard.plain import to_plain
 from lightning_gradguard.settings import SettingError
-from lightning_gradguard.signals import Signal, failure
+from lightning_gradguard.signals import Signal, Symptom, failure
 
 if TYPE_CHECKING:
     from lightning_gradguard.checks.base import Check
@@ -29,6 +29,14 @@ def reject_duplicates(checks: Sequence[Check]) -> None:
                 f"`{name}` is on this Trainer {count} times; `GradGuard()` already includes each built-in check, "
                 "and takes a configured one as an argument"
             )
+
+
+def _validated(said: Iterable[Signal]) -> list[Signal]:
+    signals = list(said)
+    for signal in signals:
+        if not isinstance(signal, Signal):
+            raise TypeError(f"a check yields symptoms and recoveries, not {signal!r}")
+    return signals
 
 
 class Panel:
@@ -50,7 +58,11 @@ class Panel:
             self._methods[method] = [(name_of(check), getattr(check, method)) for check in able]
         signals: list[Signal] = []
         for name, function in self._methods[method]:
-            signals += self._call(name, function, *arguments)
+            try:
+                if said := function(*arguments):
+                    signals += _validated(said)
+            except Exception as error:
+                signals.append(self._fail(name, error))
         return signals
 
     def fail_all(self) -> bool:
@@ -69,13 +81,12 @@ class Panel:
     def memory(self) -> tuple[dict[str, Any], list[Signal]]:
         memories: dict[str, Any] = {}
         signals: list[Signal] = []
-
-        def keep(check: Check) -> None:
-            memories[name_of(check)] = to_plain(check.memory())
-
         for check in self.checks:
             if name_of(check) not in self._off:
-                signals += self._call(name_of(check), keep, check)
+                try:
+                    memories[name_of(check)] = to_plain(check.memory())
+                except Exception as error:
+                    signals.append(self._fail(name_of(check), error))
         return memories, signals
 
     def recall(self, memories: dict[str, Any]) -> None:
@@ -86,19 +97,12 @@ class Panel:
     def statuses(self, findings: Sequence[Finding], explained: dict[str, str]) -> list[CheckStatus]:
         return [self._status(check, findings, explained) for check in self.checks if check.codes]
 
-    def _call(self, name: str, function: Any, *arguments: Any) -> list[Signal]:
-        try:
-            signals = list(function(*arguments) or ())
-            for signal in signals:
-                if not isinstance(signal, Signal):
-                    raise TypeError(f"a check yields symptoms and recoveries, not {signal!r}")
-        except SettingError:
-            raise
-        except Exception as error:
-            pass_on_interruption(error)
-            self._off[name], self._methods = _FAILED, {}
-            return [failure(name, error)]
-        return signals
+    def _fail(self, name: str, error: Exception) -> Symptom:
+        if isinstance(error, SettingError):
+            raise error
+        pass_on_interruption(error)
+        self._off[name], self._methods = _FAILED, {}
+        return failure(name, error)
 
     def _status(self, check: Check, findings: Sequence[Finding], explained: dict[str, str]) -> CheckStatus:
         name = name_of(check)

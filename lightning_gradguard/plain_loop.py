@@ -93,7 +93,7 @@ def _run(model: nn.Module, closure: Callable[[], Tensor]) -> tuple[Trace, Parame
                 raise TypeError("`closure` must return the loss without calling `backward`")
             _set_gradients_aside(leaves_of(loss), undo)
             recorder.run_backward(loss)
-        return recorder.trace, Parameters(model), gradient_norms(parameters.tensors)[0]
+        return recorder.trace, Parameters(model), gradient_norms(parameters.tensors).each
 
 
 def _preserve_buffers(model: nn.Module, undo: ExitStack) -> None:

@@ -199,7 +199,7 @@ class Session:
     def _begin_batch(self, observer: Observer, data: Any, index: int) -> None:
         batch = observer.begin_batch(data)
         self._say(self._panel.ask("before_batch", batch))
-        observer.tracer.begin_batch(batch, index, observer.parameters)
+        observer.tracer.begin_batch(batch, index)
 
     def _on_event(self, event: Backward | Incident) -> None:
         if isinstance(event, Backward) and not event.crash:
@@ -242,8 +242,6 @@ class Session:
 
     def _examine(self, window: Window, pool: Pool | None) -> None:
         window = window if pool is None else pool.widen(window)
-        if self._sharded and (trainer := self._trainer()) is not None and trainer.strategy.model is not None:
-            window.parameters.unflattened = strategies.unflattened_shapes(trainer.strategy.model)
         if len(window.norms):
             frozen = window.norms.max(axis=0) == FROZEN
             self._casebook.diagnosis.parameters = window.parameters.select(~frozen)

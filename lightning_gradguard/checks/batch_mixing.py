@@ -101,7 +101,10 @@ class BatchMixing(Check):
     @override
     def after_batch(self, batch: Batch) -> Iterable[Signal]:
         calls, self._calls = self._calls, None
-        return () if calls is None else (_symptom(leak, batch.run) for leak in self._leaks(calls))
+        if calls is None:
+            return ()
+        with self._rounds.charging():
+            return [_symptom(leak, batch.run) for leak in self._leaks(calls)]
 
     @override
     def progress(self) -> tuple[int, int]:
@@ -132,7 +135,6 @@ class BatchMixing(Check):
                             leaks.append(leak)
         except OverBudget as limit:
             self._obstacle = str(limit)
-        self._rounds.charge(budget.seconds)
         return leaks
 
 

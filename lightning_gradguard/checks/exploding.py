@@ -44,7 +44,7 @@ class Explosions:
         self._inspected = self._traced = self._cleared = False
 
     def notice(self, backward: Backward) -> None:
-        if backward.finite and backward.total_norm > self._limit and not self._inspected:
+        if self._limit < backward.total_norm < math.inf and not self._inspected:
             self._inspected = backward.batch.run.inspects_next_update = True
 
     def examine(self, window: Window) -> Iterator[Signal]:

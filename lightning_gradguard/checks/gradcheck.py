@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -88,10 +88,8 @@ class GradCheck(Check):
         self._plan.before_batch(batch)
 
     @override
-    def after_batch(self, batch: Batch) -> Iterator[Signal]:
-        for target in self._plan.targets(batch):
-            if self.modules or not self._surrounds_a_culprit(target):
-                yield from self._probe(target, batch.size)
+    def after_batch(self, batch: Batch) -> Iterable[Signal]:
+        return self._probe_all(batch) if self._plan.watching else ()
 
     @override
     def skipped(self) -> str:
@@ -106,6 +104,11 @@ class GradCheck(Check):
         self._plan.recall(memory)
         self._culprits = dict(memory["culprits"])
         self._decided = memory["decided"]
+
+    def _probe_all(self, batch: Batch) -> Iterator[Signal]:
+        for target in self._plan.targets(batch):
+            if self.modules or not self._surrounds_a_culprit(target):
+                yield from self._probe(target, batch.size)
 
     def _surrounds_a_culprit(self, target: Target) -> bool:
         """Such a module would only fail again, after comparing each of its weights."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from typing_extensions import override
@@ -42,14 +42,15 @@ class GradientHistograms(Check):
         self._written: set[int] = set()
 
     @override
-    def after_backward(self, backward: Backward) -> Iterator[Signal]:
+    def after_backward(self, backward: Backward) -> Iterable[Signal]:
         step = backward.batch.step
-        if not backward.batch.run.takes_histograms:
-            return
         if step != self._step:
-            if not self._cadence.due(step):
-                return
+            if not (self._cadence.due(step) and backward.batch.run.takes_histograms):
+                return ()
             self._step, self._written = step, set()
+        return self._histograms(backward)
+
+    def _histograms(self, backward: Backward) -> Iterator[Signal]:
         trainable = np.flatnonzero(backward.norms != FROZEN)
         # A batch with several backward passes gives each parameter's gradient in one of them.
         chosen = [int(index) for index in evenly(trainable, self.max_parameters) if index not in self._written]

@@ -66,7 +66,7 @@ class LossHistory:
 
     @property
     def level(self) -> float:
-        return float(np.mean(self.recent[-_THIRD:]))
+        return _mean(self.recent[-_THIRD:])
 
     @property
     def uncertainty(self) -> float:
@@ -106,7 +106,7 @@ class LossHistory:
             value: The value.
             either_way: A rise is progress too, as for an accuracy.
         """
-        start = self.first[0] if self.repeats + _START > self.total else float(np.mean(self.first))
+        start = self.first[0] if self.repeats + _START > self.total else _mean(self.first)
         best = min(self.lowest, value)
         if either_way and max(self.highest, value) - start > start - best:
             best = max(self.highest, value)
@@ -115,12 +115,15 @@ class LossHistory:
 
 
 def _differ(before: list[float], after: list[float], share: float, errors: float, always: float = math.inf) -> bool:
-    with np.errstate(over="ignore", invalid="ignore"):
-        change, size = abs(np.mean(after) - np.mean(before)), abs(np.mean(before))
-        noise = math.hypot(_standard_error(before), _standard_error(after))
-        return bool((change > share * size and change > errors * noise) or change > always * size)
+    change, size = abs(_mean(after) - _mean(before)), abs(_mean(before))
+    noise = math.hypot(_standard_error(before), _standard_error(after))
+    return (change > share * size and change > errors * noise) or change > always * size
+
+
+# On so few values, numpy's own overhead would be most of the cost.
+def _mean(values: list[float]) -> float:
+    return sum(values) / len(values) if values else math.nan
 
 
 def _standard_error(values: list[float]) -> float:
-    with np.errstate(over="ignore", invalid="ignore"):
-        return float(np.std(values) / math.sqrt(len(values)))
+    return math.dist(values, [_mean(values)] * len(values)) / len(values) if values else math.nan

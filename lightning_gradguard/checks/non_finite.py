@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from statistics import median
 from typing import Any
 
@@ -59,22 +59,18 @@ class NonFinite(Check):
         self._readings = self._skips = self._bad_losses = 0
 
     @override
-    def after_backward(self, backward: Backward) -> Iterator[Signal]:
+    def after_backward(self, backward: Backward) -> Iterable[Signal]:
         self._readings += 1
         if backward.finite:
             self._skips = 0
             self._norms.append(backward.total_norm)
-            return
+            return ()
         self._skips += 1
         scale = backward.loss_scale
         if scale is None or self._explained:
-            return
-        if scale < _COLLAPSED_SCALE or (scale < 1 and self._skips >= _SKIPS_IN_A_ROW):
-            self._explained = True
-            births = (find_birth(trace) for trace in backward.traces(True))
-            account = account_of(next(filter(None, births), None), backward.batch)
-            message = f"the loss scale has collapsed to {scale:.3g}: {account.what} keeps reaching {{subjects}}"
-            yield symptom_of(account, "error", message, backward.parameters.select(~np.isfinite(backward.norms)))
+            return ()
+        self._explained = scale < _COLLAPSED_SCALE or (scale < 1 and self._skips >= _SKIPS_IN_A_ROW)
+        return [_collapsed_scale(backward, scale)] if self._explained else ()
 
     @override
     def on_incident(self, incident: Incident) -> Iterator[Signal]:
@@ -154,6 +150,13 @@ class NonFinite(Check):
         """How much the last finite gradient exceeds those of the run's first half."""
         usual = median(self._norms[: max(1, min(len(self._norms), _HISTORY) // 2)]) if self._norms else math.inf
         return self._norms[-1] / usual if 0 < usual < math.inf else 0.0
+
+
+def _collapsed_scale(backward: Backward, scale: float) -> Symptom:
+    births = (find_birth(trace) for trace in backward.traces(True))
+    account = account_of(next(filter(None, births), None), backward.batch)
+    message = f"the loss scale has collapsed to {scale:.3g}: {account.what} keeps reaching {{subjects}}"
+    return symptom_of(account, "error", message, backward.parameters.select(~np.isfinite(backward.norms)))
 
 
 def _spoiled_buffers(window: Window) -> Iterator[Symptom]:

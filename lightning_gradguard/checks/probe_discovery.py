@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -42,13 +41,14 @@ class Discovery:
         self._uses: Uses | None = None
         self._in_turn: tuple[str, Capture] | None = None
         self._skipped: list[Target] = []
-        self._wants_module = False
+        self._wants_module = self.watching = False
 
     def before_batch(self, batch: Batch) -> None:
         self._uses = self._in_turn = None
         if self._rounds.due(batch.step) and self._age >= _SURVEYED:
             self._begin_round(batch.run)
-        if self._age >= _AWAITED or self._rounds.recompiled:
+        self.watching = self._age < _AWAITED and not self._rounds.recompiled
+        if not self.watching:
             return
         if self._age < _SURVEYED:
             batch.on_loss.append(lambda loss: self._met.extend(functions_in(loss)))
@@ -63,18 +63,15 @@ class Discovery:
         self._age += 1
 
     def targets(self, batch: Batch) -> Iterator[Target]:
-        if self._uses is None and self._in_turn is None and not self._skipped and not self._met:
-            return
-        started = time.perf_counter()
-        self._survey()
-        skipped, self._skipped = self._skipped, []
-        yield from skipped
-        probed: set[str] = set()
-        for target in (*self._function_targets(batch.run), *self._module_targets()):
-            if target.subject not in probed:
-                probed.add(target.subject)
-                yield target
-        self._rounds.charge(time.perf_counter() - started)
+        with self._rounds.charging():
+            self._survey()
+            skipped, self._skipped = self._skipped, []
+            yield from skipped
+            probed: set[str] = set()
+            for target in (*self._function_targets(batch.run), *self._module_targets()):
+                if target.subject not in probed:
+                    probed.add(target.subject)
+                    yield target
 
     def obstacle(self) -> str:
         if self._obstacle or self._rounds.batches > 1:

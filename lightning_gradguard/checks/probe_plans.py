@@ -34,7 +34,13 @@ class Target:
 
 
 class Plan(Protocol):
-    """Captures calls during a batch and hands them over after it."""
+    """Captures calls during a batch and hands them over after it.
+
+    Attributes:
+        watching: Whether the present batch may give any.
+    """
+
+    watching: bool
 
     def before_batch(self, batch: Batch) -> None: ...
 
@@ -60,6 +66,7 @@ class NamedModules:
         self._misses: dict[str, int] = {}
         self._captures: dict[str, Capture] = {}
         self._probed: set[str] = set()
+        self.watching = False
         names = [name for name in run.modules() if name]
         for pattern in patterns:
             matches = [name for name in names if name == pattern or fnmatchcase(name, pattern)]
@@ -71,6 +78,7 @@ class NamedModules:
     def before_batch(self, batch: Batch) -> None:
         self._captures = {}
         due = [name for name, step in self._due_at.items() if step <= batch.step]
+        self.watching = bool(due)
         if not due:
             return
         batch.eager()

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from lightning_gradguard.observe.observations import Batch, Run
 from lightning_gradguard.probing import internals
@@ -18,8 +20,8 @@ class Rounds:
 
     Args:
         first: The batch of the first round, counted from 0.
-        every_n_steps: The interval. A long one is stretched until the last round is a thousandth of the time since;
-            whoever sets a short one wants the rounds more than the speed.
+        every_n_steps: The interval. A long one is stretched until the last round is a thousandth of the CPU time
+            since; whoever sets a short one wants the rounds more than the speed.
 
     Attributes:
         batches: How many have begun.
@@ -40,15 +42,18 @@ class Rounds:
         if batch not in self._opening and (step < self._next_step or batch < self._opening[0]):
             return False
         self._next_step = (step // self._every_n_steps + 1) * self._every_n_steps
-        now = time.perf_counter()
+        now = time.process_time()
         if batch not in self._opening and self._thrifty and self._seconds > _MAX_SHARE * (now - self._began):
             return False
         self._began, self._seconds = now, 0.0
         return True
 
-    def charge(self, seconds: float) -> None:
-        """Add to the cost of the present round."""
-        self._seconds += seconds
+    @contextmanager
+    def charging(self) -> Iterator[None]:
+        """Add the block to the cost of the present round."""
+        began = time.process_time()
+        yield
+        self._seconds += time.process_time() - began
 
     def note_hooks(self, batch: Batch) -> None:
         """Call for a batch that gets hooks. A compiled helper that meets them is compiled anew for each set."""

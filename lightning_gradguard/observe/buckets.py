@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_gradguard.observe.numerics import fetch, fetch_vectors, spread_sample, stored_values
-from lightning_gradguard.observe.observations import Sample
+from lightning_gradguard.observe.observations import Floats, Sample
 from lightning_gradguard.signals import Histogram
 
 _SAMPLE = 4096
 _SMALLEST_SAMPLE = 256
 _OCTAVES_BELOW_BULK = 12
+_LOWEST_OCTAVE = np.finfo(float).minexp
 
 
 def samples(gradients: Mapping[str, Tensor], step: int, loss_scale: float, pieces: int) -> list[Sample]:
@@ -40,33 +43,35 @@ def merged(samples: Sequence[Sample]) -> list[tuple[int, Histogram]]:
 
 
 def _count(name: str, pieces: Sequence[Sample]) -> Histogram | None:
-    sample = np.concatenate([piece.values for piece in pieces])
-    extremes = np.concatenate([piece.extremes for piece in pieces])
-    weight = np.repeat([piece.weight for piece in pieces], [len(piece.values) for piece in pieces])
-    finite = np.isfinite(sample)
-    sample, weight = sample[finite], weight[finite]
-    if not len(sample):
+    parts = [(np.sort(piece.values[np.isfinite(piece.values)]), piece.weight) for piece in pieces]
+    parts = [(values, weight) for values, weight in parts if len(values)]
+    if not parts:
         return None
-    known = [float(sample.min()), float(sample.max()), *extremes[np.isfinite(extremes)].tolist()]
+    known = [bound for piece in pieces for bound in piece.extremes.tolist() if math.isfinite(bound)]
+    known += [float(values[end]) for values, _ in parts for end in (0, -1)]
     minimum, maximum = min(known), max(known)
-    top = int(np.frexp(max(-minimum, maximum))[1])
-    # The finest bucket follows the bulk, however far above it the extremes are.
-    octaves = np.frexp(sample[sample != 0])[1]
-    bulk = int(np.median(octaves)) if len(octaves) else top
-    powers = np.ldexp(1.0, np.arange(max(bulk - _OCTAVES_BELOW_BULK, np.finfo(float).minexp), top))
-    edges = np.concatenate([-powers[::-1], powers])
-    edges = np.append(edges[(edges >= minimum) & (edges < maximum)], maximum)
-    counts = np.bincount(np.searchsorted(edges, sample), weight, minlength=len(edges))
+    edges = _edges(np.concatenate([values for values, _ in parts]), minimum, maximum)
+    up_to = np.sum([weight * values.searchsorted(edges, side="right") for values, weight in parts], axis=0).tolist()
+    counts = [later - earlier for earlier, later in pairwise([0.0, *up_to])]
     # An empty bucket is needed only to mark where the next full one begins.
-    keep = (counts > 0) | np.append(counts[1:] > 0, True)
+    kept = [index for index, (count, following) in enumerate(pairwise([*counts, 1.0])) if count or following]
     with np.errstate(over="ignore"):
-        squares = float(np.square(sample) @ weight)
-    return Histogram(
-        name=name,
-        minimum=minimum,
-        maximum=maximum,
-        total=float(sample @ weight),
-        total_of_squares=squares,
-        edges=edges[keep].tolist(),
-        counts=counts[keep].tolist(),
-    )
+        return Histogram(
+            name=name,
+            minimum=minimum,
+            maximum=maximum,
+            total=sum(weight * float(values.sum()) for values, weight in parts),
+            total_of_squares=sum(weight * float(values @ values) for values, weight in parts),
+            edges=[edges[index] for index in kept],
+            counts=[counts[index] for index in kept],
+        )
+
+
+def _edges(sample: Floats, minimum: float, maximum: float) -> list[float]:
+    """The finest bucket follows the bulk, however far above it the extremes are."""
+    sizes = np.abs(sample[sample != 0])
+    top = math.frexp(max(-minimum, maximum))[1]
+    bulk = math.frexp(np.partition(sizes, len(sizes) // 2)[len(sizes) // 2])[1] if len(sizes) else top
+    powers = [math.ldexp(1.0, octave) for octave in range(max(bulk - _OCTAVES_BELOW_BULK, _LOWEST_OCTAVE), top)]
+    edges = [-power for power in reversed(powers)] + powers
+    return [*(edge for edge in edges if minimum <= edge < maximum), maximum]

@@ -19,7 +19,8 @@ from torchmetrics import Metric
 
 def logging_step(trainer: Trainer) -> int:
     """The x-axis of Lightning's scalars, which unlike ``global_step`` does not count each optimizer."""
-    return int(getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step))
+    step: int | None = getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", None)
+    return trainer.global_step if step is None else step
 
 
 def accumulates(trainer: Trainer) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,11 +15,22 @@ from lightning_gradguard.observe.observations import FROZEN, NO_GRADIENT, Floats
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def gradient_norms(parameters: Sequence[Tensor], loss_scale: Tensor | None = None) -> tuple[Floats, float]:
-    """The unscaled L2 norm of each gradient, or ``NO_GRADIENT`` or ``FROZEN``; and the scale as a number.
+class Norms(NamedTuple):
+    """Unscaled L2 norms.
 
-    It takes one pass and one transfer, unless a norm overflows.
+    Attributes:
+        each: That of each parameter's gradient, or ``NO_GRADIENT`` or ``FROZEN``.
+        total: That of all together.
+        scale: The loss scale that they were divided by.
     """
+
+    each: Floats
+    total: float
+    scale: float
+
+
+def gradient_norms(parameters: Sequence[Tensor], loss_scale: Tensor | None = None) -> Norms:
+    """It takes one pass and one transfer, unless a norm overflows."""
     gradients = [parameter.grad if parameter.requires_grad else None for parameter in parameters]
     present = [grad if type(grad) is Tensor else local(grad) for grad in gradients if grad is not None]
     scale = 1.0
@@ -26,39 +38,41 @@ def gradient_norms(parameters: Sequence[Tensor], loss_scale: Tensor | None = Non
         norms = _to_list(_norms(present))
     else:
         *norms, scale = _to_list([*_norms(present), loss_scale])
-    if math.inf in norms:
-        norms = [_rescaled_norm(grad) if norm == math.inf else norm for grad, norm in zip(present, norms, strict=True)]
-    if scale not in (0.0, 1.0):
-        norms = [norm / scale for norm in norms]
+        norms = [norm / (scale or 1.0) for norm in norms]
+    total = math.hypot(*norms)
+    if total == math.inf:
+        pairs = zip(present, norms, strict=True)
+        norms = [_rescaled_norm(grad) / (scale or 1.0) if norm == math.inf else norm for grad, norm in pairs]
+        total = math.hypot(*norms)
     if len(present) < len(gradients):
         found = iter(norms)
         norms = [
             next(found) if grad is not None else NO_GRADIENT if parameter.requires_grad else FROZEN
             for parameter, grad in zip(parameters, gradients, strict=True)
         ]
-    return np.array(norms, dtype=np.float64), scale
+    return Norms(np.array(norms, dtype=np.float64), total, scale)
 
 
-def correct_underflows(parameters: Sequence[Tensor], norms: Floats, scale: float) -> bool:
+def correct_underflows(parameters: Sequence[Tensor], norms: Norms) -> bool:
     """Replace norms that are zero only because elements below 1e-22 have no square. Says whether there were any."""
-    zeros = np.flatnonzero(norms == 0).tolist()
+    zeros = np.flatnonzero(norms.each == 0).tolist()
     gradients = [gradient for index in zeros if (gradient := parameters[index].grad) is not None]
     nonzero = _to_list([stored_values(gradient).any() for gradient in gradients])
     for index, gradient, underflowed in zip(zeros, gradients, nonzero, strict=True):
-        norms[index] = _rescaled_norm(gradient) / (scale or 1.0) if underflowed else 0.0
+        norms.each[index] = _rescaled_norm(gradient) / (norms.scale or 1.0) if underflowed else 0.0
     return any(nonzero)
 
 
 def fetch(scalars: Sequence[Tensor]) -> Floats:
     """Read zero-dimensional tensors."""
-    return np.array(_to_list(list(scalars)), dtype=np.float64)
+    return np.array(_to_list(scalars), dtype=np.float64)
 
 
-def _to_list(scalars: list[Tensor]) -> list[float]:
+def _to_list(scalars: Sequence[Tensor]) -> list[float]:
     if not scalars:
         return []
     try:
-        return torch.stack(scalars).tolist()
+        return torch.stack(tuple(scalars)).tolist()
     except RuntimeError:  # several devices
         return torch.stack([scalar.to(scalars[0].device) for scalar in scalars]).tolist()
 
@@ -67,8 +81,10 @@ def fetch_vectors(vectors: Sequence[Tensor]) -> Floats:
     """Read one-dimensional tensors, end to end."""
     if not vectors:
         return np.zeros(0)
-    device = vectors[0].device
-    joined = torch.cat([vector if vector.device == device else vector.to(device) for vector in vectors])
+    try:
+        joined = torch.cat(tuple(vectors))
+    except RuntimeError:  # several devices
+        joined = torch.cat([vector.to(vectors[0].device) for vector in vectors])
     return np.asarray(joined.detach().cpu().double().numpy())
 
 
@@ -106,13 +122,13 @@ def checksums(tensors: Sequence[Tensor]) -> list[tuple[float, ...]]:
     return list(zip(sums.tolist(), np.nan_to_num(fetch(_norms(values))).tolist(), strict=True))
 
 
-def _norms(tensors: list[Tensor]) -> list[Tensor]:
+def _norms(tensors: list[Tensor]) -> Sequence[Tensor]:
     if not tensors:
         return []
     try:
-        return list(torch._foreach_norm(tensors))
+        return torch._foreach_norm(tensors)
     except (RuntimeError, NotImplementedError):  # sparse tensors have no fused norm
-        return list(torch._foreach_norm([stored_values(tensor) for tensor in tensors]))
+        return torch._foreach_norm([stored_values(tensor) for tensor in tensors])
 
 
 def _rescaled_norm(tensor: Tensor) -> float:

@@ -12,7 +12,6 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torchmetrics import Metric
@@ -21,6 +20,7 @@ from lightning_gradguard.names import clean
 from lightning_gradguard.observe.parameters import Parameters
 from lightning_gradguard.signals import Histogram
 from lightning_gradguard.source.frames import Stack
+from lightning_gradguard.tracing.operations import tensors_of_batch
 from lightning_gradguard.tracing.record import Trace
 
 Floats = NDArray[np.float64]
@@ -135,9 +135,7 @@ class Batch:
     @cached_property
     def size(self) -> int | None:
         """The length of its first tensor."""
-        lengths: list[int] = []
-        apply_to_collection(self.data, Tensor, lambda tensor: lengths.extend(tensor.shape[:1]), allow_frozen=True)
-        return lengths[0] if lengths else None
+        return next((tensor.shape[0] for tensor in tensors_of_batch(self.data) if tensor.ndim), None)
 
     def eager(self) -> None:
         """Run this batch uncompiled, so that hooks fire."""

@@ -133,7 +133,7 @@ class OptimizerWatch:
             tensors = [tensor for tensor in tensors_of(optimizer) if tensor.requires_grad and not is_lazy(tensor)]
             record.before = (
                 tensors,
-                gradient_norms(tensors, internals.pending_scale(optimizer))[0],
+                gradient_norms(tensors, internals.pending_scale(optimizer)).each,
                 WeightSample(tensors),
             )
             self.alert = self._run.manual or any(other.inspect_next for other in self._records.values())
@@ -172,7 +172,7 @@ class OptimizerWatch:
         members = np.zeros(len(parameters), dtype=bool)
         groups, strangers = [], 0
         for group, rate in zip(optimizer.param_groups, record.rates, strict=False):
-            indices = [parameters.index[id(tensor)] for tensor in group["params"] if id(tensor) in parameters.index]
+            indices = parameters.indices(group["params"])
             strangers += len(group["params"]) - len(indices)
             members[indices] = True
             groups.append((indices, replace(rate)))

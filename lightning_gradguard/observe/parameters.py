@@ -43,6 +43,10 @@ class Parameters:
         """The names where ``mask`` is true."""
         return [self.names[index] for index in np.flatnonzero(mask)]
 
+    def indices(self, tensors: Sequence[Tensor]) -> list[int]:
+        """The places of those of the tensors that are in the table."""
+        return [self.index[id(tensor)] for tensor in tensors if id(tensor) in self.index]
+
     def same_as(self, other: Parameters) -> bool:
         return self.index == other.index and self.names == other.names and np.array_equal(self.sizes, other.sizes)
 

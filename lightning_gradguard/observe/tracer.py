@@ -7,14 +7,15 @@ from contextlib import ExitStack
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lightning_gradguard.observe.observations import Batch, Run
 from lightning_gradguard.observe.parameters import Parameters
+from lightning_gradguard.observe.readings import Readings
 from lightning_gradguard.observe.replay import Beginning, replay
 from lightning_gradguard.observe.schedule import Schedule
 from lightning_gradguard.tracing.mode import recording
+from lightning_gradguard.tracing.operations import tensors_of_batch
 from lightning_gradguard.tracing.record import Trace
 from lightning_gradguard.tracing.recorder import Recorder
 
@@ -28,8 +29,8 @@ class Tracer:
         error: Why tracing has been switched off, until someone has reported it.
     """
 
-    def __init__(self, trainer: Trainer, run: Run, schedule: Schedule) -> None:
-        self._schedule = schedule
+    def __init__(self, trainer: Trainer, run: Run, schedule: Schedule, readings: Readings) -> None:
+        self._schedule, self._readings = schedule, readings
         self.error: Exception | None = None
         self._trainer, self._run = trainer, run
         self._recorder: Recorder | None = None
@@ -38,7 +39,7 @@ class Tracer:
         self._installed = ExitStack()
         self._finished: list[Trace] = []
 
-    def begin_batch(self, batch: Batch, index: int, parameters: Parameters) -> None:
+    def begin_batch(self, batch: Batch, index: int) -> None:
         run = self._run
         if not run.can_trace:
             return
@@ -61,21 +62,22 @@ class Tracer:
             batch.eager()
         elif run.compiled:
             return
-        self._recorder = self._new_recorder(batch.data, batch.step, parameters, request.deep)
+        self._recorder = self._new_recorder(batch.data, request.deep)
         batch.cleanup.callback(self._end_trace)
         self._installed.enter_context(recording(self._recorder))
+
+    def after_backward(self) -> None:
+        """Only a deep trace has a use for the optimizer's operations, which are most of a step's."""
+        if self._recorder is not None and not self._recorder.trace.deep and not self._run.manual:
+            self._installed.close()
 
     def end_step(self) -> None:
         self._beginnings.clear()
 
-    def traces_now(
-        self, step: int, parameters: Parameters, passes: int, deep: bool, loss: Tensor | None
-    ) -> Iterator[Trace]:
+    def traces_now(self, passes: int, deep: bool, loss: Tensor | None) -> Iterator[Trace]:
         """Traces of the step's batches, the latest first: the one under way if it will do, or else replays.
 
         Args:
-            step: The step.
-            parameters: The parameters.
             passes: How many backward passes the batch has begun.
             deep: Whether magnitudes are needed.
             loss: A loss whose backward pass is about to fail.
@@ -88,7 +90,7 @@ class Tracer:
             yield live.trace
         for beginning in reversed(beginnings):
             self._end_trace()  # two tracers at once would hide operations from each other
-            recorder = self._new_recorder(beginning.data, step, parameters, deep)
+            recorder = self._new_recorder(beginning.data, deep)
             replay(self._trainer, beginning, recorder, passes)
             if recorder.trace.error is None:
                 yield recorder.trace
@@ -97,11 +99,12 @@ class Tracer:
         finished, self._finished = self._finished, []
         return finished
 
-    def _new_recorder(self, data: Any, step: int, parameters: Parameters, deep: bool) -> Recorder:
+    def _new_recorder(self, data: Any, deep: bool) -> Recorder:
+        parameters = self._readings.parameters
         # The table may be some steps old, and layers may have been replaced since.
         current = Parameters(self._run.module, dict(zip(parameters.names, parameters.tensors, strict=True)))
         named = dict(zip(reversed(current.names), reversed(current.tensors), strict=True))
-        return Recorder(self._run.module, dict(reversed(named.items())), data, step, deep)
+        return Recorder(self._run.module, dict(reversed(named.items())), data, self._schedule.step, deep)
 
     def _end_trace(self) -> None:
         self._installed.close()
@@ -113,8 +116,4 @@ class Tracer:
 
 
 def _bytes_in(data: Any) -> int:
-    sizes: list[int] = []
-    apply_to_collection(
-        data, Tensor, lambda tensor: sizes.append(tensor.numel() * tensor.element_size()), allow_frozen=True
-    )
-    return sum(sizes) or _MAX_KEPT_BYTES
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_of_batch(data)) or _MAX_KEPT_BYTES

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+
 ESCAPES = frozenset({"item", "tolist", "numpy", "array", "float()", "int()", "bool()", "index()", "complex()"})
 """Give a Python or numpy object."""
 DETACHES = frozenset(
@@ -45,6 +48,13 @@ def name_of(function: Any) -> str:
     if name in _CONVERSIONS:
         return name.strip("_") + "()"
     return _OPERATORS.get(name) or name.strip("_")
+
+
+def tensors_of_batch(data: Any) -> list[Tensor]:
+    """Those that Lightning itself would move to the device."""
+    tensors: list[Tensor] = []
+    apply_to_collection(data, Tensor, tensors.append, allow_frozen=True)
+    return tensors
 
 
 def operands(arguments: Iterable[Any], depth: int = 3) -> Iterator[Any]:

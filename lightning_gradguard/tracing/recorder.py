@@ -9,7 +9,6 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
@@ -76,7 +75,8 @@ class Recorder:
         self._gradients: _ByIdentity[Tensor] = _ByIdentity()
         # Without a batch, every tensor that the trace finds ready counts as data.
         self._found = BATCH if data is None else 0
-        apply_to_collection(data, Tensor, self._note_batch, allow_frozen=True)
+        for tensor in operations.tensors_of_batch(data):
+            self._note_batch(tensor)
 
     def inputs_of(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], site: Site) -> list[Value]:
         """The values that an operation is about to read."""
