@@ -269,7 +269,10 @@ class Session:
 
     def _observe(self, action: Callable[..., None], *arguments: Any) -> None:
         if self._observer is not None:
-            self._guarded(action, self._observer, *arguments)
+            try:
+                action(self._observer, *arguments)
+            except Exception as error:
+                self._give_up(error)
         # Ranks that cannot share their findings agree on the action only where a window closes.
         if self._casebook.triggers and not self._must_vote:
             self._act()
@@ -277,16 +280,20 @@ class Session:
     def _guarded(self, action: Callable[..., Result], *arguments: Any) -> Result | None:
         try:
             return action(*arguments)
-        except SettingError:
-            raise
         except Exception as error:
-            pass_on_interruption(error)
-            observer, self._observer, self._started = self._observer, None, True
-            if observer is not None:
-                self._guarded(observer.release)
-            if self._panel.fail_all():
-                self._guarded(self._say, [failure("GradGuard", error)])
+            self._give_up(error)
             return None
+
+    def _give_up(self, error: Exception) -> None:
+        """Stop observing, and say why."""
+        if isinstance(error, SettingError):
+            raise error
+        pass_on_interruption(error)
+        observer, self._observer, self._started = self._observer, None, True
+        if observer is not None:
+            self._guarded(observer.release)
+        if self._panel.fail_all():
+            self._guarded(self._say, [failure("GradGuard", error)])
 
     @property
     def _must_vote(self) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from lightning_gradguard import names
 from lightning_gradguard.findings import Location, Severity
 from lightning_gradguard.signals import Symptom
 from lightning_gradguard.source.frames import origin_of
@@ -83,6 +84,14 @@ def all_frozen(location: Location | None = None, notes: Sequence[str] = ()) -> S
         notes=notes,
         hint="call `requires_grad_(True)` on the parameters that should learn",
     )
+
+
+def cut_use(cause: Cause, subjects: Sequence[str], modules: Sequence[str]) -> Symptom:
+    """The parameters do learn something, so this is never an error."""
+    through = names.listing([module or "forward" for module in modules])
+    note = f"no gradient comes through {through}; the one that arrives is from a tied layer or a penalty"
+    symptom = explained(cause, subjects, [note], "warning")
+    return replace(symptom, message="the gradient of {subjects} is cut off in one of {its|their} uses")
 
 
 def detached_term(cause: Cause, subjects: Sequence[str]) -> Symptom:

@@ -12,8 +12,8 @@ from typing_extensions import override
 from lightning_gradguard.checks import gradient_symptoms as say
 from lightning_gradguard.checks.base import Check
 from lightning_gradguard.checks.excuses import cancelled_biases, idle_experts, matrices
+from lightning_gradguard.checks.hidden_cuts import HiddenCuts
 from lightning_gradguard.checks.ledger import Ledger
-from lightning_gradguard.checks.loss_terms import TermWatch
 from lightning_gradguard.checks.no_backward import BackwardWatch, before_crash
 from lightning_gradguard.observe.observations import FROZEN, NO_GRADIENT, Backward, Floats, Mask, Run, Window
 from lightning_gradguard.settings import positive_int
@@ -58,7 +58,7 @@ class MissingGradients(Check):
         run.request_trace()
         self._ledger = Ledger()
         self._backwards = BackwardWatch(self.patience)
-        self._terms = TermWatch()
+        self._hidden = HiddenCuts()
         self._trace: Trace | None = None
         self._crash_step = -1
 
@@ -74,7 +74,7 @@ class MissingGradients(Check):
     @override
     def examine(self, window: Window) -> Iterator[Signal]:
         yield from self._backwards.examine(window)
-        yield from self._terms.examine(window)
+        yield from self._hidden.examine(window)
         self._trace = next((trace for trace in reversed(window.traces) if trace.passes), self._trace)
         if len(window.norms):
             self._ledger.align(window.parameters)
@@ -89,12 +89,14 @@ class MissingGradients(Check):
 
     @override
     def memory(self) -> dict[str, Any]:
-        return {"ledger": self._ledger.memory(), "batches": self._backwards.batches, "idle": self._backwards.idle}
+        counts = {"batches": self._backwards.batches, "idle": self._backwards.idle}
+        return {"ledger": self._ledger.memory(), "cut_off": sorted(self._hidden.cut_off), **counts}
 
     @override
     def recall(self, memory: dict[str, Any]) -> None:
         self._ledger.recall(memory["ledger"])
         self._ledger["requests"] = 0
+        self._hidden.cut_off = set(memory.get("cut_off", ()))
         self._backwards.batches, self._backwards.idle = int(memory["batches"]), int(memory["idle"])
 
     def _count(self, window: Window) -> Iterator[Recovery]:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gradguard.observe.numerics import fetch, fetch_vectors, spread_sample, stored_values
+from lightning_gradguard.observe.numerics import fetch, spread_samples, stored_values
 from lightning_gradguard.observe.observations import Floats, Sample
 from lightning_gradguard.signals import Histogram
 
@@ -24,9 +24,9 @@ def samples(gradients: Mapping[str, Tensor], step: int, loss_scale: float, piece
     """Sample gradients, of which this rank has one of several ``pieces`` each."""
     values = {name: stored_values(gradient.detach()) for name, gradient in gradients.items()}
     values = {name: value for name, value in values.items() if value.numel()}
-    taken = [spread_sample(value, max(_SAMPLE // pieces, _SMALLEST_SAMPLE)) for value in values.values()]
+    lengths, taken = spread_samples(list(values.values()), max(_SAMPLE // pieces, _SMALLEST_SAMPLE))
     extremes = fetch([bound for value in values.values() for bound in torch.aminmax(value)]).reshape(-1, 2)
-    parts = np.split(fetch_vectors(taken), np.cumsum([len(part) for part in taken])[:-1].astype(int))
+    parts = np.split(taken, np.cumsum(lengths)[:-1].astype(int))
     return [
         Sample(name, step, part / loss_scale, bounds / loss_scale, value.numel() / len(part))
         for (name, value), part, bounds in zip(values.items(), parts, extremes, strict=False)

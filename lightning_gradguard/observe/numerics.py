@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from lightning_gradguard.observe.observations import FROZEN, NO_GRADIENT, Floats
 
@@ -77,17 +78,6 @@ def _to_list(scalars: Sequence[Tensor]) -> list[float]:
         return torch.stack([scalar.to(scalars[0].device) for scalar in scalars]).tolist()
 
 
-def fetch_vectors(vectors: Sequence[Tensor]) -> Floats:
-    """Read one-dimensional tensors, end to end."""
-    if not vectors:
-        return np.zeros(0)
-    try:
-        joined = torch.cat(tuple(vectors))
-    except RuntimeError:  # several devices
-        joined = torch.cat([vector.to(vectors[0].device) for vector in vectors])
-    return np.asarray(joined.detach().cpu().double().numpy())
-
-
 def local(tensor: Tensor) -> Tensor:
     """This rank's piece of a distributed tensor; any other tensor as it is."""
     return tensor.detach().to_local() if hasattr(tensor, "placements") else tensor  # type: ignore[attr-defined]
@@ -101,17 +91,26 @@ def stored_values(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def spread_sample(tensor: Tensor, count: int) -> Tensor:
-    """At most ``count`` evenly spaced values, without copying a contiguous tensor."""
-    values = tensor.detach()
-    if not (type(values) is Tensor and values.layout == torch.strided and values.is_floating_point()):
-        values = stored_values(values)
-    size = values.numel()
-    # Widths are mostly even, so an odd stride visits every column.
-    length, stride = (size, 1) if size <= count else (count, (size // count - 1) | 1)
-    if values.is_contiguous():
-        return values.as_strided((length,), (stride,))
-    return values.reshape(-1)[: stride * length : stride]
+def spread_samples(tensors: Sequence[Tensor], count: int) -> tuple[list[int], Floats]:
+    """At most ``count`` evenly spaced values of each tensor: how many each gave, and all of them end to end."""
+    lengths, pieces = [], []
+    with torch.no_grad():
+        for tensor in tensors:
+            plain = type(tensor) in (Tensor, Parameter) and tensor.layout is torch.strided
+            values = tensor if plain and tensor.is_floating_point() else stored_values(tensor.detach())
+            size = values.numel()
+            # Widths are mostly even, so an odd stride visits every column.
+            length, stride = (size, 1) if size <= count else (count, (size // count - 1) | 1)
+            lengths.append(length)
+            if values.is_contiguous():
+                pieces.append(values.as_strided((length,), (stride,)))
+            else:  # cloned, so that only one whole copy exists at a time
+                pieces.append(values.reshape(-1)[: stride * length : stride].clone())
+        try:
+            joined = torch.cat(pieces) if pieces else torch.zeros(0)
+        except RuntimeError:  # several devices
+            joined = torch.cat([piece.to(pieces[0].device) for piece in pieces])
+    return lengths, np.asarray(joined.cpu().double().numpy())
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[tuple[float, ...]]:

@@ -146,13 +146,11 @@ class OptimizerWatch:
         self._note_rates(optimizer, record, read_tensors=record.before is not None)
         if record.before is not None:
             (tensors, norms, sample), record.before = record.before, None
-            after = WeightSample(tensors)
-            rows = np.column_stack([norms, after.change_since(sample), after.decayed_since(sample)]).tolist()
-            for tensor, (norm, ratio, decayed) in zip(tensors, rows, strict=True):
+            change = WeightSample(tensors).change_since(sample)
+            rows = zip(norms.tolist(), change.ratio.tolist(), change.decayed.tolist(), strict=True)
+            for key, row in zip(map(id, tensors), rows, strict=True):
                 # Of two optimizers that share a parameter, the one that found a gradient counts.
-                self._inspected[id(tensor)] = max(
-                    (norm, ratio, decayed), self._inspected.get(id(tensor), (-math.inf, 0.0, 0.0))
-                )
+                self._inspected[key] = max(row, self._inspected.get(key, row))
 
     def _note_rates(self, optimizer: Optimizer, record: _Record, read_tensors: bool) -> None:
         for index, group in enumerate(optimizer.param_groups):

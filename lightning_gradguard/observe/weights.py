@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from lightning_gradguard.observe.numerics import checksums, fetch_vectors, spread_sample
+from lightning_gradguard.observe.numerics import checksums, spread_samples
 from lightning_gradguard.observe.observations import Floats, Mask
 from lightning_gradguard.observe.parameters import Parameters
 
@@ -16,38 +16,43 @@ _SAMPLE = 64
 _DECAY_COSINE = 0.7
 
 
+class Change(NamedTuple):
+    """How each tensor differs between two samples.
+
+    Attributes:
+        ratio: The norm of its change over the norm of its values; NaN if the samples cannot be compared.
+        share: The share of its elements that have changed; likewise.
+        decayed: Whether the change points mostly towards zero.
+    """
+
+    ratio: Floats
+    share: Floats
+    decayed: Mask
+
+
 class WeightSample:
     """A few elements of each of several tensors."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        pieces = [spread_sample(tensor, _SAMPLE) for tensor in tensors]
-        self._count = len(pieces)
-        self._owners = np.repeat(np.arange(len(pieces)), [piece.shape[0] for piece in pieces])
+        self._lengths, values = spread_samples(tensors, _SAMPLE)
         # Bounded, so that NaN compares equal to itself and no square overflows.
-        self._values = np.fmax(np.fmin(fetch_vectors(pieces), 1e100), -1e100)
+        self._values = np.fmax(np.fmin(values, 1e100), -1e100)
 
-    def change_since(self, earlier: WeightSample) -> Floats:
-        """The norm of each tensor's change over the norm of its values; NaN if they cannot be compared."""
-        if not np.array_equal(self._owners, earlier._owners):
-            return np.full(self._count, np.nan)
-        change, before, after = map(self._norms, (self._values - earlier._values, earlier._values, self._values))
+    def change_since(self, earlier: WeightSample) -> Change:
+        count = len(self._lengths)
+        if self._lengths != earlier._lengths:
+            return Change(np.full(count, np.nan), np.full(count, np.nan), np.zeros(count, dtype=bool))
+        owners = np.repeat(np.arange(count), self._lengths)
+        old, new = earlier._values, self._values
+        step = new - old
+        sums = [np.bincount(owners, x, count) for x in (step * step, old * old, new * new, step * old, step != 0)]
+        change, before, after = np.sqrt(sums[:3])
         size = np.maximum(before, after)
-        return change / np.where(size > 0, size, 1)
-
-    def share_changed_since(self, earlier: WeightSample) -> Floats:
-        changed = np.bincount(self._owners, self._values != earlier._values, minlength=self._count)
-        return changed / np.maximum(np.bincount(self._owners, minlength=self._count), 1)
-
-    def decayed_since(self, earlier: WeightSample) -> Mask:
-        """Whether each tensor's change points mostly towards zero."""
-        if not np.array_equal(self._owners, earlier._owners):
-            return np.zeros(self._count, dtype=bool)
-        change = self._values - earlier._values
-        inwards = -np.bincount(self._owners, change * earlier._values, minlength=self._count)
-        return inwards > _DECAY_COSINE * self._norms(change) * self._norms(earlier._values)
-
-    def _norms(self, values: Floats) -> Floats:
-        return np.sqrt(np.bincount(self._owners, values * values, minlength=self._count))
+        return Change(
+            ratio=change / np.where(size > 0, size, 1),
+            share=sums[4] / np.maximum(self._lengths, 1),
+            decayed=-sums[3] > _DECAY_COSINE * change * before,
+        )
 
 
 class Moves(NamedTuple):
@@ -71,12 +76,10 @@ class Movement:
     def measure(self, parameters: Parameters) -> Moves:
         """What is proven about each parameter since the last call."""
         present = np.flatnonzero(parameters.sizes > 0)
-        earlier, self._sample = self._sample, WeightSample([parameters.tensors[index] for index in present])
+        earlier, self._sample = self._sample, WeightSample([parameters.tensors[index] for index in present.tolist()])
         change, share = np.full((2, len(parameters)), np.nan)
         if parameters is self._parameters:
-            change[present] = self._sample.change_since(earlier)
-            if not np.isnan(change[present]).any():
-                share[present] = self._sample.share_changed_since(earlier)
+            change[present], share[present], _ = self._sample.change_since(earlier)
         self._parameters = parameters
         moved, still = change > 0, change == 0
         # A sample misses the few rows of an embedding that a step touches, so it cannot prove stillness.

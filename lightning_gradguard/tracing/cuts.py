@@ -112,19 +112,24 @@ def guessed_cuts(trace: Trace, entries: Sequence[Value], wanted: int, spent: fro
     return [replace(cut, guessed=True) for cut in cuts]
 
 
-def causes_of_cuts(trace: Trace, wanted: int) -> Iterator[Cause]:
-    """One cause for each line that cuts some of the wanted parameters off the loss."""
-    losses = [backward.loss for backward in trace.passes]
-    cuts = cuts_behind(losses, wanted)
+def find_cuts(trace: Trace, starts: Sequence[Value], wanted: int) -> list[Cut]:
+    """The traced cuts behind some values and, for parameters that those leave unexplained, the guessed ones."""
+    cuts = cuts_behind(starts, wanted)
     unexplained = wanted
     for cut in cuts:
         unexplained &= ~(cut.parameters * cut.smooth)
     if unexplained:
         # A number that goes into a value which still has the gradient has cut nothing.
         spent = frozenset(v.site.stack[0] for v in trace.values if v.real & unexplained and v.site.stack)
-        entries = [value for value in ancestors(losses) if value.site.stack and not value.real & unexplained]
+        entries = [value for value in ancestors(starts) if value.site.stack and not value.real & unexplained]
         cuts += guessed_cuts(trace, entries, unexplained, spent)
-    yield from blame(cuts, losses)
+    return cuts
+
+
+def causes_of_cuts(trace: Trace, wanted: int) -> Iterator[Cause]:
+    """One cause for each line that cuts some of the wanted parameters off the loss."""
+    losses = [backward.loss for backward in trace.passes]
+    return blame(find_cuts(trace, losses, wanted), losses)
 
 
 def blame(cuts: Sequence[Cut], losses: Sequence[Value]) -> Iterator[Cause]:

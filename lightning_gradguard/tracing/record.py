@@ -64,6 +64,7 @@ class Value:
         no_grad: If gradients were off, where they were last switched off.
         escaped: It is a Python or numpy object.
         state: It is a parameter or buffer.
+        frozen: It is a parameter that requires no gradient.
         numbers: The operation's Python operands that came from no known tensor.
         computed_operand: One of them is not a literal.
         largest: In a deep trace, the largest magnitude; NaN or infinite if an element is.
@@ -82,6 +83,7 @@ class Value:
     no_grad: Stack | None = None
     escaped: bool = False
     state: bool = False
+    frozen: bool = False
     numbers: tuple[float, ...] = ()
     computed_operand: bool = False
     largest: float | None = None
@@ -127,6 +129,7 @@ class Trace:
     Attributes:
         deep: Magnitudes were measured too.
         bits: The bit of each parameter, by name.
+        holders: The bits of each module's own parameters.
         calls: Where each module that ran was first seen running.
         erasures: In a deep trace, where gradients were cleared or zeroed after a backward pass.
         overwrites: In a deep trace, where parameters were written to, other than by an optimizer.
@@ -139,6 +142,7 @@ class Trace:
     step: int
     deep: bool
     bits: dict[str, int]
+    holders: dict[str, int] = field(default_factory=dict)
     values: list[Value] = field(default_factory=list)
     passes: list[Pass] = field(default_factory=list)
     calls: dict[str, Stack] = field(default_factory=dict)

@@ -62,6 +62,9 @@ class Recorder:
         self._model = model
         self._parameters = list(parameters.values())
         self._bits = {id(tensor): self.trace.bits[name] for name, tensor in parameters.items()}
+        for module in model.modules():
+            own = {self._bits.get(id(tensor), 0) for tensor in module.parameters(recurse=False)}
+            self.trace.holders[self.module_names[id(module)]] = sum(own)
         self._state = {id(tensor) for tensor in (*self._parameters, *model.buffers())}
         self._graph = Graph(lambda tensor: self._bits.get(id(tensor), 0))
         self._values: _ByIdentity[Value] = _ByIdentity()
@@ -214,6 +217,7 @@ class Recorder:
         value.smooth = tensor.is_floating_point() or tensor.is_complex()
         value.shape = () if tensor.is_nested else tuple(tensor.shape)
         value.state = id(tensor) in self._state
+        value.frozen = value.state and not value.real and id(tensor) in self._bits
         if self.trace.deep:
             rearranged = value.name in operations.REARRANGEMENTS and value.inputs and value.smooth
             value.largest = value.inputs[0].largest if rearranged else largest(tensor)

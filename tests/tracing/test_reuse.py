@@ -1,0 +1,168 @@
+"""Cuts that a second use of the same weights hides, and the correct recipes that look like them."""
+
+import lightning as L
+import pytest
+import torch
+import torch.nn.functional as F
+from kit import Classifier, alerts, fit, loader, marked_line, only
+from torch import nn
+
+from lightning_gradguard import GradGuard, explain
+
+
+class Tied(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.positions = nn.Embedding(12, 8), nn.Parameter(torch.randn(5, 8))
+        self.body, self.head = nn.Linear(8, 8), nn.Linear(8, 12, bias=False)
+        self.head.weight = self.embed.weight
+
+    def embedded(self, x):
+        return self.embed(x)
+
+    def logits(self, hidden):
+        return self.head(self.body(hidden + self.positions).tanh())
+
+    def training_step(self, batch, batch_idx):
+        return F.cross_entropy(self.logits(self.embedded(batch[0])).flatten(0, 1), batch[1].flatten())
+
+    def configure_optimizers(self):
+        return torch.optim.Adam([weight for weight in self.parameters() if weight.requires_grad], lr=1e-2)
+
+
+def tokens():
+    x = torch.randint(12, (160, 5))
+    return loader(x, (x + 1) % 12)
+
+
+class Detached(Tied):
+    def embedded(self, x):
+        self.logged = self.embed(x).norm().item()
+        return (self.embed(x) * 2).detach()  # here
+
+
+class WithoutGrad(Tied):
+    def embedded(self, x):
+        with torch.no_grad():  # here
+            return self.embed(x)
+
+
+class ThroughNumpy(Tied):
+    def embedded(self, x):
+        values = self.embed(x).detach().numpy()  # here
+        return torch.from_numpy(values.clip(-9, 9))
+
+
+class TiedByHand(Detached):
+    def logits(self, hidden):
+        return self.body(hidden + self.positions).tanh() @ self.embed.weight.T
+
+
+class FixedPositions(Detached):
+    def __init__(self):
+        super().__init__()
+        self.positions.requires_grad_(False)
+
+
+@pytest.mark.parametrize("kind", [Detached, WithoutGrad, ThroughNumpy, TiedByHand, FixedPositions])
+def test_a_cut_behind_a_tied_embedding_is_named(kind):
+    model, guard = kind(), GradGuard()
+    fit(model, guard, data=tokens())
+    explained = explain(model, lambda: model.training_step(next(iter(tokens())), 0))
+    for finding in only(alerts(guard)), only(explained):
+        assert (finding.code, finding.severity, finding.subjects) == ("no-gradient", "warning", ("embed.weight",))
+        assert finding.location.line == marked_line(kind.embedded)
+        assert any("through `embed`" in note for note in finding.notes)
+        assert ("probably" in finding.label) == (kind is ThroughNumpy)
+        assert finding.resolved_step is None
+
+
+class Penalised(Classifier):
+    def forward(self, x):
+        return self.head(self.encoder(x).detach())  # here
+
+    def loss(self, batch):
+        return super().loss(batch) + 1e-4 * sum(weight.square().sum() for weight in self.parameters())
+
+
+def test_a_weight_penalty_does_not_hide_a_cut():
+    guard = GradGuard()
+    fit(Penalised(), guard)
+    finding = only(alerts(guard))
+    assert (finding.code, finding.subjects) == ("no-gradient", ("encoder.0.weight", "encoder.0.bias"))
+    assert finding.location.line == marked_line(Penalised)
+
+
+class CutAfterAnotherLayer(Tied):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(8, 8)
+
+    def embedded(self, x):
+        return self.first(self.embed(x)).detach()  # here
+
+
+def test_a_line_that_also_cuts_other_layers_is_one_error():
+    guard = GradGuard()
+    fit(CutAfterAnotherLayer(), guard, data=tokens())
+    finding = only(alerts(guard))
+    assert (finding.severity, finding.subjects) == ("error", ("first.weight", "first.bias"))
+
+
+def test_it_is_resolved_when_a_resumed_run_has_mended_it():
+    fit(Detached(), GradGuard(), data=tokens(), steps=20).save_checkpoint("cut.ckpt")
+    guard = GradGuard()
+    trainer = L.Trainer(max_steps=40, callbacks=[guard], logger=False, enable_checkpointing=False, accelerator="cpu")
+    trainer.fit(Tied(), tokens(), ckpt_path="cut.ckpt")
+    assert only(alerts(guard)).resolved_step is not None
+
+
+class TwoViews(Tied):
+    def embedded(self, x):
+        return self.embed(x) + self.embed(x.flip(1)).detach()
+
+
+class Targets(Tied):
+    def __init__(self):
+        super().__init__()
+        self.targets = nn.Embedding(12, 8)
+        self.targets.weight = self.embed.weight
+
+    def training_step(self, batch, batch_idx):
+        wanted = self.targets(batch[1]).detach()
+        return super().training_step(batch, batch_idx) + F.mse_loss(self.body(self.embed(batch[0])), wanted)
+
+
+class PseudoLabels(Tied):
+    def __init__(self):
+        super().__init__()
+        self.guesser = nn.Linear(8, 12, bias=False)
+        self.guesser.weight = self.embed.weight
+
+    def embedded(self, x):
+        with torch.no_grad():
+            guesses = self.guesser(self.embed(x)).argmax(-1)
+        return self.embed(x) + self.embed(guesses)
+
+
+class FrozenEncoder(Tied):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.Linear(8, 8).requires_grad_(False)
+
+    @torch.no_grad()
+    def embedded(self, x):
+        return self.encoder(self.embed(x))
+
+
+class StraightThrough(Tied):
+    def embedded(self, x):
+        hidden = self.embed(x)
+        return hidden + (hidden.round() - hidden).detach()
+
+
+@pytest.mark.parametrize("kind", [Tied, TwoViews, Targets, PseudoLabels, FrozenEncoder, StraightThrough])
+def test_correct_recipes_are_silent(kind):
+    guard = GradGuard()
+    fit(kind(), guard, data=tokens(), steps=20)
+    assert not alerts(guard)
