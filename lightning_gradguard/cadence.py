@@ -9,19 +9,23 @@ _FIRST_GAP = 10
 
 
 class Cadence:
-    """Due at steps 0, 10, 20, 40 and so on, and then at every multiple of the interval."""
+    """Due at steps 0, 10, 20, 40 and so on, and then at every multiple of the interval.
+
+    Attributes:
+        next: The step from which it is due.
+    """
 
     def __init__(self, every_n_steps: int) -> None:
         self._every_n_steps = every_n_steps
-        self._next = 0
+        self.next = 0
 
     def due(self, step: int) -> bool:
         """Whether it is time; if so, move on to the next time."""
-        if step < self._next:
+        if step < self.next:
             return False
-        self._next = (step // self._every_n_steps + 1) * self._every_n_steps
+        self.next = (step // self._every_n_steps + 1) * self._every_n_steps
         if step < self._every_n_steps:
-            self._next = min(self._next, _FIRST_GAP * 2 ** (step // _FIRST_GAP).bit_length())
+            self.next = min(self.next, _FIRST_GAP * 2 ** (step // _FIRST_GAP).bit_length())
         return True
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from lightning_gradguard.findings import CheckStatus, Finding
@@ -57,6 +59,7 @@ class Panel:
             able = (check for check in self.checks if check._defines(method) and name_of(check) not in self._off)
             self._methods[method] = [(name_of(check), getattr(check, method)) for check in able]
         signals: list[Signal] = []
+        vars(self).pop("sleeps_until", None)
         for name, function in self._methods[method]:
             try:
                 if said := function(*arguments):
@@ -64,6 +67,14 @@ class Panel:
             except Exception as error:
                 signals.append(self._fail(name, error))
         return signals
+
+    @cached_property
+    def sleeps_until(self) -> float:
+        """The first step on which any check wants to be called for each batch."""
+        try:
+            return min((c.sleeps_until() for c in self.checks if name_of(c) not in self._off), default=math.inf)
+        except Exception:  # staying awake is always right
+            return 0
 
     def fail_all(self) -> bool:
         """Switch everything off, and say whether that is news."""

@@ -29,7 +29,7 @@ from lightning_gradguard.relay import Relay
 from lightning_gradguard.reporting.reporter import Reporter
 from lightning_gradguard.results import Results
 from lightning_gradguard.settings import SettingError
-from lightning_gradguard.signals import failure, skipped
+from lightning_gradguard.signals import failure
 from lightning_gradguard.tracing.origins import Origins
 from lightning_gradguard.tracing.selftest import why_tracing_fails
 
@@ -75,29 +75,27 @@ class Session:
         self._say = self._relay.say
         self._saved: dict[str, Any] | None = None
         self._started = self._ended = self._finished = self._sharded = False
-        self._dozing = False
         self._lost_at: int | None = None
         self._origins, self._setting_up = Origins(), ExitStack()
         if self._options.trace and not why_tracing_fails():
             self._setting_up.enter_context(self._origins.watching())
 
     def begin_batch(self, trainer: Trainer, data: Any, index: int) -> None:
-        self._schedule.advance(trainer)
+        self._schedule.advance(trainer, self._panel.sleeps_until if self._started else 0)
         self._casebook.batches += 1
         if not self._started:
             self.release()
             self._sharded = strategies.is_sharded(trainer)
             self._guarded(self._start, trainer)
-        self._dozing = self._schedule.dozing and trainer.lightning_module.automatic_optimization
-        if not self._dozing:
+        if not self._schedule.dozing:
             self._observe(self._begin_batch, data, index)
 
     def before_backward(self, loss: Tensor) -> None:
-        if not self._dozing:
+        if not self._schedule.dozing:
             self._observe(Observer.before_backward, loss)
 
     def after_backward(self) -> None:
-        if not self._dozing:
+        if not self._schedule.dozing:
             self._observe(Observer.after_backward)
 
     def before_optimizer_step(self) -> None:
@@ -105,7 +103,7 @@ class Session:
             self._observe(Observer.before_optimizer_step)
 
     def end_batch(self, outputs: Any) -> None:
-        self._observe(Observer.note_loss if self._dozing else self._end_batch, outputs)
+        self._observe(Observer.note_loss if self._schedule.dozing else self._end_batch, outputs)
         if self._schedule.closing:
             self._close_window(final=False)
             self._act()
@@ -198,7 +196,8 @@ class Session:
 
     def _begin_batch(self, observer: Observer, data: Any, index: int) -> None:
         batch = observer.begin_batch(data)
-        self._say(self._panel.ask("before_batch", batch))
+        if self._schedule.awake:
+            self._say(self._panel.ask("before_batch", batch))
         observer.tracer.begin_batch(batch, index)
 
     def _on_event(self, event: Backward | Incident) -> None:
@@ -220,12 +219,11 @@ class Session:
         return None if trainer is None else strategies.reduction_is_unfinished(trainer.strategy.model)
 
     def _end_batch(self, observer: Observer, outputs: Any) -> None:
-        self._say(self._panel.ask("after_batch", observer.end_batch(outputs)))
-        error, observer.tracer.error = observer.tracer.error, None
-        if isinstance(error, OverflowError):
-            self._say([skipped("tracing", f"steps are not traced, so findings come without lines: {error}")])
-        elif error is not None:
-            self._say([failure("tracer", error)])
+        batch = observer.end_batch(outputs)
+        if self._schedule.awake:
+            self._say(self._panel.ask("after_batch", batch))
+        if observer.tracer.complaints:
+            self._say([observer.tracer.complaints.pop()])
 
     def _close_window(self, final: bool) -> None:
         window = self._guarded(self._observer.close_window, final) if self._observer is not None else None

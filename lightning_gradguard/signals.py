@@ -101,3 +101,7 @@ def failure(part: str, error: BaseException) -> Symptom:
 def skipped(what: str, message: str) -> Symptom:
     """What to say when a part of GradGuard cannot work in this run."""
     return Symptom(code="check-skipped", severity="info", message=message, cause=what)
+
+
+def untraced(reason: object) -> Symptom:
+    return skipped("tracing", f"steps are not traced, so findings come without lines: {reason}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
@@ -54,6 +55,14 @@ class Check(SessionCallback):
     def after_batch(self, batch: Batch) -> Iterable[Signal]:
         """Work on what was captured. ``batch.cleanup`` has run."""
         return ()
+
+    def sleeps_until(self) -> float:
+        """The step before which ``before_batch``, ``after_backward`` and ``after_batch`` need not be called.
+
+        It is asked after any other call. Gradients that are not finite, above ``Run.alarming_norm`` or about to cause
+        a crash reach ``after_backward`` all the same.
+        """
+        return 0 if any(map(self._defines, ("before_batch", "after_backward", "after_batch"))) else math.inf
 
     def examine(self, window: Window) -> Iterable[Signal]:
         """Judge the steps since the last call."""

@@ -107,6 +107,10 @@ class BatchMixing(Check):
             return [_symptom(leak, batch.run) for leak in self._leaks(calls)]
 
     @override
+    def sleeps_until(self) -> float:
+        return self._rounds.sleeps_until()
+
+    @override
     def progress(self) -> tuple[int, int]:
         return (0, 0) if self._decided else (self._rounds.batches, _FIRST_BATCH + 1)
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from lightning_gradguard.checks.stale_lines import StaleLines, at
-from lightning_gradguard.observe.observations import Backward, Floats, Window
+from lightning_gradguard.observe.observations import Backward, Floats, Run, Window
 from lightning_gradguard.signals import Recovery, Signal, Symptom
 from lightning_gradguard.tracing.scale import first_large_input
 
@@ -38,14 +38,14 @@ class _State:
 class Explosions:
     """Judges the norm of the whole gradient as the optimizer gets it: unscaled, and after any clipping."""
 
-    def __init__(self) -> None:
-        self._state = _State()
-        self._limit = _LARGE
+    def __init__(self, run: Run) -> None:
+        self._run, self._state = run, _State()
+        self._limit = run.alarming_norm = _LARGE
         self._inspected = self._traced = self._cleared = False
 
     def notice(self, backward: Backward) -> None:
         if self._limit < backward.total_norm < math.inf and not self._inspected:
-            self._inspected = backward.batch.run.inspects_next_update = True
+            self._inspected = self._run.inspects_next_update = True
 
     def examine(self, window: Window) -> Iterator[Signal]:
         state, self._inspected = self._state, False
@@ -80,7 +80,7 @@ class Explosions:
 
     def _set_limit(self) -> None:
         grown = _GROWTH * max(1.0, median(self._state.early or [math.inf]))
-        self._limit = grown if self._cleared else min(_LARGE, grown)
+        self._limit = self._run.alarming_norm = grown if self._cleared else min(_LARGE, grown)
 
     def _judge(self, window: Window, norms: Floats, total: float) -> Symptom | None:
         usual = median(self._state.early)

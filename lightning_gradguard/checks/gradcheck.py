@@ -92,6 +92,10 @@ class GradCheck(Check):
         return self._probe_all(batch) if self._plan.watching else ()
 
     @override
+    def sleeps_until(self) -> float:
+        return self._plan.sleeps_until()
+
+    @override
     def skipped(self) -> str:
         return "" if self._decided else self._plan.obstacle() or "no probe reached a verdict"
 

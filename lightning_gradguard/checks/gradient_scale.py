@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,13 +42,17 @@ class GradientScale(Check):
 
     @override
     def start(self, run: Run) -> None:
-        self._vanishing, self._explosions = Vanishing(self.patience), Explosions()
+        self._vanishing, self._explosions = Vanishing(self.patience), Explosions(run)
         self._batches = 0
 
     @override
     def after_backward(self, backward: Backward) -> tuple[()]:
         self._explosions.notice(backward)
         return ()
+
+    @override
+    def sleeps_until(self) -> float:
+        return math.inf
 
     @override
     def examine(self, window: Window) -> Iterator[Signal]:

@@ -50,6 +50,10 @@ class GradientHistograms(Check):
             self._step, self._written = step, set()
         return self._histograms(backward)
 
+    @override
+    def sleeps_until(self) -> float:
+        return self._cadence.next
+
     def _histograms(self, backward: Backward) -> Iterator[Signal]:
         trainable = np.flatnonzero(backward.norms != FROZEN)
         # A batch with several backward passes gives each parameter's gradient in one of them.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -70,6 +71,10 @@ class MissingGradients(Check):
         self._ledger.align(backward.parameters)
         self._ledger["reported"][backward.norms == NO_GRADIENT] = 1
         return before_crash(backward)
+
+    @override
+    def sleeps_until(self) -> float:
+        return math.inf
 
     @override
     def examine(self, window: Window) -> Iterator[Signal]:

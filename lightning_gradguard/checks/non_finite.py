@@ -63,7 +63,8 @@ class NonFinite(Check):
         self._readings += 1
         if backward.finite:
             self._skips = 0
-            self._norms.append(backward.total_norm)
+            if len(self._norms) < _HISTORY:
+                self._norms.append(backward.total_norm)
             return ()
         self._skips += 1
         scale = backward.loss_scale
@@ -89,7 +90,11 @@ class NonFinite(Check):
             return
         self._explained = True
         account = account_of(birth, incident.batch, incident.window)
-        if incident.window is not None and (growth := self._growth()) >= _GROWTH and account.may_be_divergence:
+        if (
+            incident.window is not None
+            and (growth := self._growth(incident.last_norm)) >= _GROWTH
+            and account.may_be_divergence
+        ):
             account = divergence(account, growth, incident.window)
         if incident.kind == "exception":
             yield symptom_of(account, "error", f"{account.what} made the step raise", [])
@@ -107,9 +112,11 @@ class NonFinite(Check):
             )
 
     @override
+    def sleeps_until(self) -> float:
+        return 0 if self._skips or len(self._norms) < _HISTORY else math.inf
+
+    @override
     def examine(self, window: Window) -> Iterator[Signal]:
-        # The earliest norms are the yardstick for divergence, and the latest show it.
-        del self._norms[_HISTORY // 2 : -_HISTORY // 2]
         finite = np.isfinite(window.losses)
         if (window.idle or not finite.all() or not np.isfinite(window.norms).all()) and not window.run.sharded:
             yield from _spoiled_buffers(window)
@@ -146,10 +153,10 @@ class NonFinite(Check):
     def recall(self, memory: dict[str, Any]) -> None:
         self._norms, self._readings = [float(norm) for norm in memory["norms"]], int(memory["readings"])
 
-    def _growth(self) -> float:
-        """How much the last finite gradient exceeds those of the run's first half."""
+    def _growth(self, norm: float) -> float:
+        """How much a norm exceeds those of the first half of the run's early steps."""
         usual = median(self._norms[: max(1, min(len(self._norms), _HISTORY) // 2)]) if self._norms else math.inf
-        return self._norms[-1] / usual if 0 < usual < math.inf else 0.0
+        return norm / usual if 0 < usual < math.inf else 0.0
 
 
 def _collapsed_scale(backward: Backward, scale: float) -> Symptom:

@@ -73,6 +73,9 @@ class Discovery:
                     probed.add(target.subject)
                     yield target
 
+    def sleeps_until(self) -> int:
+        return 0 if self.watching else self._rounds.sleeps_until()
+
     def obstacle(self) -> str:
         if self._obstacle or self._rounds.batches > 1:
             return self._obstacle

@@ -46,6 +46,8 @@ class Plan(Protocol):
 
     def targets(self, batch: Batch) -> Iterator[Target]: ...
 
+    def sleeps_until(self) -> int: ...
+
     def obstacle(self) -> str: ...
 
     def memory(self) -> dict[str, Any]: ...
@@ -106,6 +108,9 @@ class NamedModules:
                 yield Target(name, name, None, self._max_elements, SHARDED)
             else:
                 yield Target(name, name, capture.call, self._max_elements, capture.obstacle)
+
+    def sleeps_until(self) -> int:
+        return min(self._due_at.values())
 
     def obstacle(self) -> str:
         return ""

@@ -24,7 +24,7 @@ class Rounds:
             since; whoever sets a short one wants the rounds more than the speed.
 
     Attributes:
-        batches: How many have begun.
+        batches: How many it was asked about.
         recompiled: Whether a function was compiled in a hooked batch, which the hooks may have caused.
     """
 
@@ -37,7 +37,7 @@ class Rounds:
         self._began = self._seconds = 0.0
 
     def due(self, step: int) -> bool:
-        """Call once for each batch."""
+        """Call once for each batch, from ``sleeps_until`` on."""
         batch, self.batches = self.batches, self.batches + 1
         if batch not in self._opening and (step < self._next_step or batch < self._opening[0]):
             return False
@@ -47,6 +47,10 @@ class Rounds:
             return False
         self._began, self._seconds = now, 0.0
         return True
+
+    def sleeps_until(self) -> int:
+        """The first step on which ``due`` must be called again."""
+        return self._next_step if self.batches > _SECOND_LOOK else 0
 
     @contextmanager
     def charging(self) -> Iterator[None]:

@@ -56,6 +56,7 @@ class Run:
         drops_non_finite_updates: Set by a check: keep NaN and Inf out of the weights and buffers.
         watches_leftovers: Set by a check: fill ``Window.survivals``.
         inspects_next_update: Set by a check: ``Window.applied`` is to cover the next optimizer step.
+        alarming_norm: Set by a check: a larger gradient is told even to checks that sleep.
         can_trace: Whether requests for traces are served.
         can_replay: Whether a batch may be run again to trace it.
     """
@@ -72,6 +73,7 @@ class Run:
     drops_non_finite_updates: bool = False
     watches_leftovers: bool = False
     inspects_next_update: bool = False
+    alarming_norm: float = math.inf
     can_trace: bool = False
     can_replay: bool = False
     trace_request: TraceRequest | None = None
@@ -184,6 +186,7 @@ class Incident:
         norms: As ``Backward.norms``, before any clipping spread the NaN.
         traces: As ``Backward.traces``.
         window: The last window before it, if there was one.
+        last_norm: The norm of the last gradient that was finite.
         dropped: The update will not happen.
     """
 
@@ -193,6 +196,7 @@ class Incident:
     norms: Floats
     traces: Callable[[bool], Iterator[Trace]]
     window: Window | None
+    last_norm: float
     dropped: bool = False
 
 

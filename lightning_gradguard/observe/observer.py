@@ -33,7 +33,7 @@ class Observer:
         trainer: The running Trainer.
         run: What checks know of it.
         schedule: When to read.
-        listener: Told at once of each reading and incident.
+        listener: Told at once of each incident, and of each reading that the checks are awake for.
         guarded: Runs the work that optimizers' hooks start.
         origins: Knows where optimizers and schedulers were built.
     """
@@ -59,6 +59,7 @@ class Observer:
         self._overlooked_by_ddp = None if run.manual else internals.rejects_unused_parameters(trainer)
         self._batch: Batch | None = None
         self._non_finite: Floats | None = None
+        self._last_norm = 0.0
         self._passes = self._reads = 0
         self._crashing = self._unread_backward = self._ever_hooked = self._backward_is_direct = False
 
@@ -156,13 +157,12 @@ class Observer:
         if not math.isfinite(total):
             self._non_finite, self._optimizers.alert = norms, True
         elif total > 0:
-            self._windows.lost_at = None
-        backward = Backward(
-            self._batch, readings.parameters, norms, readings.histograms, self._traces_now, total, readings.loss_scale
-        )
-        if self._overlooked_by_ddp is not None:
-            backward.crash = crashes.coming_under_ddp(readings.parameters, norms, self._overlooked_by_ddp)
-        self._listener(backward)
+            self._windows.lost_at, self._last_norm = None, total
+        overlooked = self._overlooked_by_ddp
+        crash = "" if overlooked is None else crashes.coming_under_ddp(readings.parameters, norms, overlooked)
+        if self._schedule.awake or crash or not total < self._run.alarming_norm:
+            tools = readings.histograms, self._traces_now
+            self._listener(Backward(self._batch, readings.parameters, norms, *tools, total, readings.loss_scale, crash))
 
     def _read_if_any(self, tensors: Sequence[Tensor]) -> None:
         if self._schedule.reading and any(tensor.grad is not None for tensor in tensors):
@@ -198,10 +198,8 @@ class Observer:
         self, kind: Literal["update", "discarded", "exception"], norms: Floats, dropped: bool = False
     ) -> None:
         if self._batch is not None:
-            parameters = self._readings.parameters
-            self._listener(
-                Incident(kind, self._batch, parameters, norms, self._traces_now, self._windows.last, dropped)
-            )
+            parameters, past = self._readings.parameters, (self._windows.last, self._last_norm)
+            self._listener(Incident(kind, self._batch, parameters, norms, self._traces_now, *past, dropped))
 
     def _no_graph(self, loss: Tensor | None) -> None:
         if self._batch is not None:

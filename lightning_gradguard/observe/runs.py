@@ -6,7 +6,7 @@ from lightning.pytorch import Trainer
 
 from lightning_gradguard.observe import internals, strategies
 from lightning_gradguard.observe.observations import Run
-from lightning_gradguard.signals import Symptom, skipped
+from lightning_gradguard.signals import Symptom, skipped, untraced
 from lightning_gradguard.tracing.selftest import why_tracing_fails
 
 
@@ -20,7 +20,7 @@ def describe_run(trainer: Trainer, trace: bool, replay: bool) -> tuple[Run, list
     if unreadable:
         limits.append(skipped("gradients", f"only the loss is checked: {unreadable}"))
     elif trace and untraceable:
-        limits.append(skipped("tracing", f"steps are not traced, so findings come without lines: {untraceable}"))
+        limits.append(untraced(untraceable))
     run = Run(
         module,
         manual=not module.automatic_optimization,

@@ -13,7 +13,7 @@ _LENGTH = 40
 # However far apart readings are, a verdict needs several of them.
 _MAX_SPAN = 10
 # Traces and probes that a reading calls for take this many batches after it.
-_AWAKE = 6
+_FOLLOW_UP = 6
 
 
 class Schedule:
@@ -27,6 +27,7 @@ class Schedule:
         step_is_read: Whether the gradients of the present step are read, after its last batch.
         reading: Whether the gradients of the present batch are read.
         dozing: Whether the present batch is far from any reading, so that its loss is all that matters.
+        awake: Whether some check wants to be called in the present batch.
         closing: Whether the present batch ends a window.
         span: How many batches the present reading stands for.
     """
@@ -37,9 +38,10 @@ class Schedule:
         self._next_close = 1
         self.batches = self.step = 0
         self.dozing = self.step_is_read = self.continues_step = self.accumulating = self.reading = self.closing = False
+        self.awake = True
         self.span = 1
 
-    def advance(self, trainer: Trainer) -> None:
+    def advance(self, trainer: Trainer, checks_sleep_until: float) -> None:
         step, accumulating = internals.logging_step(trainer), internals.accumulates(trainer)
         self.step, self.continues_step = step, self.accumulating
         self.batches += 1
@@ -47,7 +49,12 @@ class Schedule:
         self.step_is_read = step % self._every_n_steps == 0
         self.reading = self.step_is_read and not accumulating
         self.closing = self.reading and self.batches >= self._next_close
-        self.dozing = not self.step_is_read and self.batches > max(_EARLY_BATCHES, self._last_reading + _AWAKE)
+        self.awake = step >= checks_sleep_until
+        self.dozing = (
+            not self.step_is_read
+            and self.batches > max(_EARLY_BATCHES, self._last_reading + _FOLLOW_UP)
+            and trainer.lightning_module.automatic_optimization
+        )
         if self.reading:
             self.span, self._last_reading = min(self.batches - self._last_reading, _MAX_SPAN), self.batches
         if self.closing:

@@ -14,6 +14,7 @@ from lightning_gradguard.observe.parameters import Parameters
 from lightning_gradguard.observe.readings import Readings
 from lightning_gradguard.observe.replay import Beginning, replay
 from lightning_gradguard.observe.schedule import Schedule
+from lightning_gradguard.signals import Symptom, failure, untraced
 from lightning_gradguard.tracing.mode import recording
 from lightning_gradguard.tracing.operations import tensors_of_batch
 from lightning_gradguard.tracing.record import Trace
@@ -26,12 +27,12 @@ class Tracer:
     """Serves the requests that checks leave on the run.
 
     Attributes:
-        error: Why tracing has been switched off, until someone has reported it.
+        complaints: Why tracing has been switched off, until someone takes it.
     """
 
     def __init__(self, trainer: Trainer, run: Run, schedule: Schedule, readings: Readings) -> None:
         self._schedule, self._readings = schedule, readings
-        self.error: Exception | None = None
+        self.complaints: list[Symptom] = []
         self._trainer, self._run = trainer, run
         self._recorder: Recorder | None = None
         self._beginnings: list[Beginning] = []
@@ -110,7 +111,8 @@ class Tracer:
         self._installed.close()
         recorder, self._recorder = self._recorder, None
         if recorder is not None and recorder.trace.error is not None:
-            self.error, self._run.can_trace = recorder.trace.error, False
+            error, self._run.can_trace = recorder.trace.error, False
+            self.complaints.append(untraced(error) if isinstance(error, OverflowError) else failure("tracer", error))
         elif recorder is not None:
             self._finished.append(recorder.trace)
 
