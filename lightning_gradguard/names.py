@@ -45,6 +45,11 @@ def outermost(subjects: Iterable[str], among: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(next((a for a in lineage(name) if a not in shared), name) for name in chosen))
 
 
+def class_names(value: object) -> list[str]:
+    """Its class and all bases. ``lightning`` and ``pytorch_lightning`` have different classes of the same names."""
+    return [kind.__name__ for kind in type(value).__mro__]
+
+
 def listing(names: Sequence[str]) -> str:
     """Names in backticks, for a sentence; a long list is cut short."""
     quoted = [f"`{name}`" for name in names]

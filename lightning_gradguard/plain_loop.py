@@ -8,7 +8,6 @@ from contextlib import ExitStack
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
 from lightning_gradguard import ignore as ignoring
 from lightning_gradguard.checks import gradient_symptoms as say
@@ -22,7 +21,8 @@ from lightning_gradguard.observe.numerics import gradient_norms
 from lightning_gradguard.observe.observations import FROZEN, NO_GRADIENT, Floats, Run
 from lightning_gradguard.observe.parameters import Parameters
 from lightning_gradguard.probing.randomness import preserved_randomness
-from lightning_gradguard.signals import Symptom
+from lightning_gradguard.signals import Symptom, untraced
+from lightning_gradguard.snapshot import preserve_buffers, set_gradients_aside
 from lightning_gradguard.tracing.causes import find_causes
 from lightning_gradguard.tracing.graph import leaves_of
 from lightning_gradguard.tracing.mode import recording
@@ -78,8 +78,8 @@ def _run(model: nn.Module, closure: Callable[[], Tensor]) -> tuple[Trace, Parame
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
         undo.enter_context(torch.compiler.set_stance("force_eager"))
-        _preserve_buffers(model, undo)
-        _set_gradients_aside(parameters.tensors, undo)
+        preserve_buffers(model, undo)
+        set_gradients_aside(parameters.tensors, undo)
         with ExitStack() as tracing:
             if obstacle := why_tracing_fails():
                 recorder.trace.error = RuntimeError(obstacle)
@@ -91,23 +91,9 @@ def _run(model: nn.Module, closure: Callable[[], Tensor]) -> tuple[Trace, Parame
                 raise TypeError(f"`closure` must return the loss as a tensor of one element, not {found}")
             if recorder.trace.passes:
                 raise TypeError("`closure` must return the loss without calling `backward`")
-            _set_gradients_aside(leaves_of(loss), undo)
+            set_gradients_aside(leaves_of(loss), undo)
             recorder.run_backward(loss)
         return recorder.trace, Parameters(model), gradient_norms(parameters.tensors).each
-
-
-def _preserve_buffers(model: nn.Module, undo: ExitStack) -> None:
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            if not is_lazy(buffer):
-                undo.callback(setattr, module, name, buffer)
-                undo.callback(buffer.data.copy_, buffer.detach().clone())
-
-
-def _set_gradients_aside(tensors: Sequence[Tensor], undo: ExitStack) -> None:
-    for tensor in tensors:
-        undo.callback(setattr, tensor, "grad", tensor.grad)
-        tensor.grad = None
 
 
 def _symptoms(trace: Trace, model: nn.Module, parameters: Parameters, norms: Floats) -> Iterator[Symptom]:
@@ -116,14 +102,14 @@ def _symptoms(trace: Trace, model: nn.Module, parameters: Parameters, norms: Flo
         subjects = parameters.select(~np.isfinite(norms))
         yield symptom_of(account, "error", f"{account.what} reaches the gradient of {{subjects}}", subjects)
         return
-    sizes = np.maximum(norms, 0) / np.sqrt(np.maximum(parameters.sizes, 1))
+    sizes = parameters.per_element(np.maximum(norms, 0))
     missing = (norms == NO_GRADIENT) | (norms == 0)
     tiny = (norms > 0) & (sizes < TINY * sizes.max(initial=0))
     missing &= ~cancelled_biases(parameters, norms == 0, norms > 0)
     if len(norms) and (norms == FROZEN).all():
         yield say.all_frozen()
     if trace.error is not None:
-        yield Symptom(code="check-skipped", severity="info", message=f"the step could not be traced: {trace.error}")
+        yield untraced(trace.error)
     else:
         yield from hidden_cuts(trace, parameters.select(norms != FROZEN))
         suspects, deciding = missing.copy(), missing | matrices(parameters)

@@ -20,12 +20,10 @@ class Relay:
 
     Attributes:
         outbox: What has not been heard yet.
-        stranded: This rank is about to crash, and some other is not.
     """
 
     def __init__(self, casebook: Casebook, reporter: Reporter, ranks: Ranks, schedule: Schedule) -> None:
         self.outbox: list[consensus.Said] = []
-        self.stranded = False
         self._casebook, self._reporter, self._ranks, self._schedule = casebook, reporter, ranks, schedule
 
     def say(self, signals: Sequence[Signal]) -> None:
@@ -65,9 +63,6 @@ class Relay:
         ranks, first = self._ranks.those_who_meet(event)
         self._casebook.hear([replace(symptom, ranks=ranks) for symptom in symptoms], step, False, first)
         self._ranks.wait_until_told(event, teller=first)
-        self.stranded = len(ranks) < self._ranks.count
-        if 0 in ranks:
-            self._ranks.ending = event
 
     def say_unshared_errors(self) -> None:
         """They may be the reason for a crash, and only the first rank's would be printed otherwise."""

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from lightning_gradguard import names, saved_state
+from lightning_gradguard import names
+from lightning_gradguard.action import Action
 from lightning_gradguard.casebook import Casebook
 from lightning_gradguard.consensus import Said
-from lightning_gradguard.findings import CheckStatus, GradGuardError
+from lightning_gradguard.findings import CheckStatus
 from lightning_gradguard.interruptions import pass_on_interruption
 from lightning_gradguard.observe import strategies
 from lightning_gradguard.observe.observations import FROZEN, Backward, Incident, Window
@@ -28,6 +28,7 @@ from lightning_gradguard.panel import Panel
 from lightning_gradguard.relay import Relay
 from lightning_gradguard.reporting.reporter import Reporter
 from lightning_gradguard.results import Results
+from lightning_gradguard.saved_state import SavedState
 from lightning_gradguard.settings import SettingError
 from lightning_gradguard.signals import failure
 from lightning_gradguard.tracing.origins import Origins
@@ -73,7 +74,8 @@ class Session:
         self._observer: Observer | None = None
         self._relay = Relay(self._casebook, self._reporter, self._ranks, self._schedule)
         self._say = self._relay.say
-        self._saved: dict[str, Any] | None = None
+        self._action = Action(trainer, self._options, self._casebook, self._ranks)
+        self._saved = SavedState(self._panel, self._casebook, self._reporter.speaks)
         self._started = self._ended = self._finished = self._sharded = False
         self._lost_at: int | None = None
         self._origins, self._setting_up = Origins(), ExitStack()
@@ -148,51 +150,25 @@ class Session:
 
     def state(self) -> dict[str, Any]:
         """Plain data for a checkpoint."""
-        state = self._guarded(self._state) if self._observer is not None else None
-        return state or self._saved or {}
+        if self._observer is not None:
+            self._guarded(lambda: self._say(self._saved.update()))
+        return self._saved.state
 
     def restore(self, state: dict[str, Any]) -> None:
-        """Take back the findings, and keep the rest for the first batch; the checks cannot start before that."""
-        if self._started or not state:
-            return
-        self._casebook.clear()
-        try:
-            self._casebook.recall(saved_state.unseal(state))
-            self._saved = state
-        except Exception as error:
-            self._start_afresh(error)
-
-    def _start_afresh(self, error: Exception) -> None:
-        self._saved = None
-        self._casebook.clear()
-        if self._reporter.speaks:
-            with suppress(UserWarning):  # raised where warnings are errors
-                message = f"GradGuard cannot read its state in the checkpoint and starts afresh: {error!r}"
-                warnings.warn(message, stacklevel=2)
+        if not self._started and state:
+            self._saved.restore(state)
 
     def _start(self, trainer: Trainer) -> None:
         run, limits = describe_run(trainer, self._options.trace, self._options.replay)
-        run.takes_histograms, run.ends_on = self._reporter.takes_histograms, self._ends_on
+        run.takes_histograms, run.ends_on = self._reporter.takes_histograms, self._action.ends_on
         if run.unreadable:
             self._panel.skip_those_that_need_gradients(run.unreadable)
         signals = self._panel.ask("start", run)
-        if self._saved:
-            try:
-                self._panel.recall(saved_state.unseal(self._saved)["checks"])
-            except Exception as error:
-                self._start_afresh(error)
-                self._panel.ask("start", run)
+        if not self._saved.recall_checks():
+            self._panel.ask("start", run)
         self._started = True
         self._observer = Observer(trainer, run, self._schedule, self._on_event, self._guarded, self._origins)
         self._say([*limits, *signals])
-
-    def _state(self) -> dict[str, Any]:
-        memories, failures = self._panel.memory()
-        self._say(failures)
-        return saved_state.seal({"checks": memories, **self._casebook.memory()})
-
-    def _ends_on(self, code: str) -> bool:
-        return self._options.action != "warn" and not self._casebook.diagnosis.ignore.drops_all(code)
 
     def _begin_batch(self, observer: Observer, data: Any, index: int) -> None:
         batch = observer.begin_batch(data)
@@ -236,7 +212,8 @@ class Session:
             self._guarded(self._examine, window, pool)
         self._guarded(self._hear_window, self._relay.exchange(), final)
         if final:
-            self._saved, self._observer, self._ended = self.state(), None, True
+            self.state()  # for checkpoints that are written after training
+            self._observer, self._ended = None, True
 
     def _examine(self, window: Window, pool: Pool | None) -> None:
         window = window if pool is None else pool.widen(window)
@@ -271,8 +248,7 @@ class Session:
                 action(self._observer, *arguments)
             except Exception as error:
                 self._give_up(error)
-        # Ranks that cannot share their findings agree on the action only where a window closes.
-        if self._casebook.triggers and not self._must_vote:
+        if self._casebook.triggers and not self._action.needs_vote:
             self._act()
 
     def _guarded(self, action: Callable[..., Result], *arguments: Any) -> Result | None:
@@ -293,25 +269,9 @@ class Session:
         if self._panel.fail_all():
             self._guarded(self._say, [failure("GradGuard", error)])
 
-    @property
-    def _must_vote(self) -> bool:
-        return self._ranks.count > 1 and not (self._ranks.connected or self._ranks.parted)
-
     def _act(self) -> None:
-        triggers, self._casebook.triggers = self._casebook.triggers, []
-        trainer = self._trainer()
-        if self._options.action == "warn" or trainer is None:
-            return
-        decided = bool(triggers)
-        if self._must_vote:
-            decided = trainer.strategy.reduce_boolean_decision(decided, all=False)
-        # A rank that the others cannot join would wait for them forever if it only stopped.
-        if decided and self._options.action == "stop" and not self._relay.stranded:
-            trainer.should_stop = True
-        elif decided:
-            error = GradGuardError(triggers)
-            if self._ranks.connected and not self._relay.stranded:
-                self._ranks.ending = f"raise at step {self._schedule.step}"
+        error = self._action.take(self._schedule.step)
+        if error is not None:
             # Spawned workers get no `on_exception`, and some libraries swallow the error.
             self.finish(error)
             raise error

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_gradguard.source.frames import is_users_class
+
+MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
 @contextmanager
@@ -25,6 +28,21 @@ def restoring(model: nn.Module) -> Iterator[None]:
             seen.update(fresh)
             pending += fresh.values()
         yield
+
+
+def preserve_buffers(model: nn.Module, undo: ExitStack) -> None:
+    """Unlike ``restoring``, this copies no weights."""
+    for module in model.modules():
+        undo.callback(module._buffers.update, dict(module._buffers))
+    for buffer in model.buffers():
+        if not is_lazy(buffer):
+            undo.callback(restore_values, buffer.data, buffer.detach().clone())
+
+
+def set_gradients_aside(tensors: Iterable[Tensor], undo: ExitStack) -> None:
+    for tensor in tensors:
+        undo.callback(setattr, tensor, "grad", tensor.grad)
+        tensor.grad = None
 
 
 def _save(value: Any, undo: ExitStack) -> list[Any]:

@@ -71,6 +71,12 @@ def test_a_buffer_that_the_step_rebinds_is_put_back():
     assert not model.average.any()
 
 
+def test_a_buffer_that_repeats_its_elements_is_no_obstacle():
+    model = nn.Linear(8, 1)
+    model.register_buffer("positions", torch.arange(8.0).expand(2, 8))
+    assert explain(model, lambda: model(model.positions).sum()) == []
+
+
 def test_it_can_run_between_a_forward_and_its_backward():
     model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
     loss = model(BATCH[0]).square().mean()

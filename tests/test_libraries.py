@@ -72,6 +72,20 @@ def test_the_help_asks_for_an_edit_only_in_the_users_own_code(tmp_path, folder, 
     assert found["dropped"].severity == "warning"
 
 
+def test_for_an_optimizer_that_a_library_builds_the_help_says_how_to_replace_it(tmp_path):
+    path = tmp_path / "site-packages" / "task.py"
+    path.parent.mkdir()
+    path.write_text(
+        "import torch\n\ndef configure_optimizers(self):\n    return torch.optim.Adam(self.head.parameters())\n"
+    )
+    method, guard = runpy.run_path(str(path))["configure_optimizers"], GradGuard()
+    fit(type("Task", (Classifier,), {"configure_optimizers": method})(), guard)
+    finding = only(alerts(guard))
+    assert finding.location.file == str(path)
+    assert "override this method" in finding.hint
+    assert "stale-weights:encoder" in finding.hint
+
+
 class Tagger(L.LightningModule):
     """BERT computes its pooled output, which a tagger has no use for."""
 

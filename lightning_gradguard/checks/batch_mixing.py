@@ -11,8 +11,8 @@ from typing_extensions import override
 from lightning_gradguard import settings
 from lightning_gradguard.checks.base import Check
 from lightning_gradguard.checks.rounds import Rounds
-from lightning_gradguard.checks.sample_counts import sample_counts
 from lightning_gradguard.observe.observations import Batch, Run
+from lightning_gradguard.observe.sample_counts import sample_counts
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.capture import hookable
 from lightning_gradguard.probing.limits import Budget, OverBudget

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from lightning_gradguard.checks.stale_lines import StaleLines, at
-from lightning_gradguard.observe.observations import Backward, Floats, Run, Window
+from lightning_gradguard.observe.observations import Backward, Floats, Window
 from lightning_gradguard.signals import Recovery, Signal, Symptom
 from lightning_gradguard.tracing.scale import first_large_input
 
@@ -36,16 +36,20 @@ class _State:
 
 
 class Explosions:
-    """Judges the norm of the whole gradient as the optimizer gets it: unscaled, and after any clipping."""
+    """Judges the norm of the whole gradient as the optimizer gets it: unscaled, and after any clipping.
 
-    def __init__(self, run: Run) -> None:
-        self._run, self._state = run, _State()
-        self._limit = run.alarming_norm = _LARGE
+    Attributes:
+        limit: The norm above which it takes a closer look.
+    """
+
+    def __init__(self) -> None:
+        self._state = _State()
+        self.limit = _LARGE
         self._inspected = self._traced = self._cleared = False
 
     def notice(self, backward: Backward) -> None:
-        if self._limit < backward.total_norm < math.inf and not self._inspected:
-            self._inspected = self._run.inspects_next_update = True
+        if self.limit < backward.total_norm < math.inf and not self._inspected:
+            self._inspected = backward.batch.run.inspects_next_update = True
 
     def examine(self, window: Window) -> Iterator[Signal]:
         state, self._inspected = self._state, False
@@ -55,7 +59,7 @@ class Explosions:
         for row, total in enumerate(totals.tolist()):
             if not math.isfinite(total):
                 continue
-            high = total > self._limit
+            high = total > self.limit
             state.high, state.calm = (state.high + 1, 0) if high else (0, state.calm + 1)
             worst = row if state.high >= _STEPS else worst
             if len(state.early) < _EARLY and (not high or not state.early):
@@ -65,7 +69,7 @@ class Explosions:
             state.reported = self._traced = False
             yield Recovery(EXPLODING)
         applied = float(_total(np.maximum(np.nan_to_num(window.applied, posinf=0), 0)))
-        if worst is not None and not state.reported and applied > self._limit:
+        if worst is not None and not state.reported and applied > self.limit:
             symptom = self._judge(window, norms[worst], float(totals[worst]))
             if symptom is not None:
                 state.reported = True
@@ -80,7 +84,7 @@ class Explosions:
 
     def _set_limit(self) -> None:
         grown = _GROWTH * max(1.0, median(self._state.early or [math.inf]))
-        self._limit = self._run.alarming_norm = grown if self._cleared else min(_LARGE, grown)
+        self.limit = grown if self._cleared else min(_LARGE, grown)
 
     def _judge(self, window: Window, norms: Floats, total: float) -> Symptom | None:
         usual = median(self._state.early)
@@ -104,7 +108,7 @@ class Explosions:
             hint = "standardise the inputs" if from_batch else "add normalisation, or initialise with smaller weights"
             place = at(layer.site.stack, f"{named} is fed values of up to {source.largest:.1e}")
             return Symptom(**common, hint=hint, **place)
-        sizes = (norms / np.sqrt(np.maximum(window.parameters.sizes, 1)))[norms > 0]
+        sizes = window.parameters.per_element(norms)[norms > 0]
         uneven = sizes.max() > _LAYER_SPREAD * np.quantile(sizes, 0.25)
         ratios = window.update_ratios[np.isfinite(window.update_ratios)]
         if total > _HUGE or uneven or (len(ratios) and np.median(ratios) > _WILD_UPDATE):

@@ -42,7 +42,8 @@ class GradientScale(Check):
 
     @override
     def start(self, run: Run) -> None:
-        self._vanishing, self._explosions = Vanishing(self.patience), Explosions(run)
+        self._vanishing, self._explosions = Vanishing(self.patience), Explosions()
+        run.alarming_norm = self._explosions.limit
         self._batches = 0
 
     @override
@@ -59,6 +60,7 @@ class GradientScale(Check):
         if len(window.norms):
             self._batches += int(window.spans.sum())
             yield from self._explosions.examine(window)
+            window.run.alarming_norm = self._explosions.limit
             yield from self._vanishing.examine(window)
 
     @override

@@ -90,11 +90,8 @@ class NonFinite(Check):
             return
         self._explained = True
         account = account_of(birth, incident.batch, incident.window)
-        if (
-            incident.window is not None
-            and (growth := self._growth(incident.last_norm)) >= _GROWTH
-            and account.may_be_divergence
-        ):
+        growth = self._growth(incident.last_norm)
+        if incident.window is not None and growth >= _GROWTH and account.may_be_divergence:
             account = divergence(account, growth, incident.window)
         if incident.kind == "exception":
             yield symptom_of(account, "error", f"{account.what} made the step raise", [])

@@ -93,6 +93,8 @@ def stored_values(tensor: Tensor) -> Tensor:
 
 def spread_samples(tensors: Sequence[Tensor], count: int) -> tuple[list[int], Floats]:
     """At most ``count`` evenly spaced values of each tensor: how many each gave, and all of them end to end."""
+    if not tensors:
+        return [], np.zeros(0)
     lengths, pieces = [], []
     with torch.no_grad():
         for tensor in tensors:
@@ -107,7 +109,7 @@ def spread_samples(tensors: Sequence[Tensor], count: int) -> tuple[list[int], Fl
             else:  # cloned, so that only one whole copy exists at a time
                 pieces.append(values.reshape(-1)[: stride * length : stride].clone())
         try:
-            joined = torch.cat(pieces) if pieces else torch.zeros(0)
+            joined = torch.cat(pieces)
         except RuntimeError:  # several devices
             joined = torch.cat([piece.to(pieces[0].device) for piece in pieces])
     return lengths, np.asarray(joined.cpu().double().numpy())

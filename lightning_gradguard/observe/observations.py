@@ -368,6 +368,6 @@ class Window:
     def relative_sizes(self) -> Floats:
         """Each gradient's root mean square as a share of its row's largest; NaN where there is no finite one."""
         finite = np.isfinite(self.norms) & (self.norms >= 0)
-        sizes = np.where(finite, self.norms, 0) / np.sqrt(np.maximum(self.parameters.sizes, 1))
+        sizes = self.parameters.per_element(np.where(finite, self.norms, 0))
         largest = (sizes * self.held).max(axis=1, keepdims=True, initial=0)
         return np.where(finite, sizes / np.where(largest > 0, largest, 1), np.nan)

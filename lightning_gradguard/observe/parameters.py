@@ -43,6 +43,10 @@ class Parameters:
         """The names where ``mask`` is true."""
         return [self.names[index] for index in np.flatnonzero(mask)]
 
+    def per_element(self, norms: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Root mean squares from L2 norms, so that tensors of different sizes compare."""
+        return np.asarray(norms / np.sqrt(np.maximum(self.sizes, 1)))
+
     def indices(self, tensors: Sequence[Tensor]) -> list[int]:
         """The places of those of the tensors that are in the table."""
         return [self.index[id(tensor)] for tensor in tensors if id(tensor) in self.index]

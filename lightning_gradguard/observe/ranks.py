@@ -43,19 +43,20 @@ class Ranks:
     Attributes:
         connected: There are several, and they can exchange objects.
         parted: The others may be gone, or stuck in a collective of their own, so none of ours may begin.
+        stranded: This rank is about to crash, and some other is not.
         ending: Names the event that is about to end both this rank and the first, if one is known.
     """
 
     def __init__(self, trainer: Trainer) -> None:
         self.rank, self.count = trainer.global_rank, trainer.world_size
         self.connected = self.count > 1 and distributed.is_available() and distributed.is_initialized()
-        self.parted = False
+        self.parted = self.stranded = False
         self.ending = ""
         self._joined = self.connected
         self._device = trainer.strategy.root_device
 
     def part(self) -> None:
-        self.connected, self.parted = False, True
+        self.connected, self.parted = self.stranded = False, True
 
     def gather(self, item: Item) -> list[Item]:
         """Every rank's item, on every rank."""
@@ -73,12 +74,13 @@ class Ranks:
         return Pool(steps, losses, [piece for piece, _ in views], lost_at)
 
     def those_who_meet(self, event: str) -> tuple[list[int], bool]:
-        """Which ranks reach an event, and whether this is the first of them.
+        """Which ranks reach an event that ends them, and whether this is the first of them.
 
         No collective can tell, since the others may be stuck in one of their own; the job's key-value store can.
         """
         keys = [f"gradguard/{event}/{rank}" for rank in range(self.count)]
         met = self._await(keys, own=keys[self.rank]) or [self.rank]
+        self.stranded, self.ending = len(met) < self.count, event if 0 in met else ""
         return met, met[0] == self.rank
 
     def wait_until_told(self, event: str, teller: bool) -> None:

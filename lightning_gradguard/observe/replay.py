@@ -12,18 +12,23 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 from torchmetrics import Metric
 
 from lightning_gradguard.interruptions import tolerating
 from lightning_gradguard.observe import internals
 from lightning_gradguard.probing.randomness import preserved_randomness
 from lightning_gradguard.probing.sandbox import NoCommunication
-from lightning_gradguard.snapshot import contents_of, refill, restore_values
+from lightning_gradguard.snapshot import (
+    MODULE_INTERNALS,
+    contents_of,
+    preserve_buffers,
+    refill,
+    restore_values,
+    set_gradients_aside,
+)
 from lightning_gradguard.tracing.mode import Enough, recording
 from lightning_gradguard.tracing.recorder import Recorder
 
-_MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _MAX_ATTRIBUTE = 1_000_000
 
 
@@ -75,28 +80,24 @@ def replay(trainer: Trainer, beginning: Beginning, recorder: Recorder, passes: i
 
 def _preserve_tensors(module: nn.Module, undo: ExitStack) -> None:
     for part in module.modules():
-        undo.callback(_restore_attributes, part, dict(vars(part)), dict(part._buffers))
+        undo.callback(_restore_attributes, part, dict(vars(part)))
         for name, value in vars(part).items():
             if isinstance(value, Tensor) and not value.requires_grad and value.numel() <= _MAX_ATTRIBUTE:
                 undo.callback(restore_values, value.data, value.detach().clone())
-            elif isinstance(value, list | dict | deque) and name not in _MODULE_INTERNALS:
+            elif isinstance(value, list | dict | deque) and name not in MODULE_INTERNALS:
                 undo.callback(refill, value, contents_of(value))
         if isinstance(part, Metric):
             for name, value in part.metric_state.items():
                 setattr(part, name, value.clone() if isinstance(value, Tensor) else list(value))
-    for buffer in module.buffers():
-        if not is_lazy(buffer):
-            undo.callback(restore_values, buffer.data, buffer.detach().clone())
+    preserve_buffers(module, undo)
+    set_gradients_aside(module.parameters(), undo)
     for parameter in module.parameters():
-        undo.callback(setattr, parameter, "grad", parameter.grad)
         undo.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
-        parameter.grad = None
 
 
-def _restore_attributes(module: nn.Module, attributes: dict[str, Any], buffers: dict[str, Any]) -> None:
+def _restore_attributes(module: nn.Module, attributes: dict[str, Any]) -> None:
     vars(module).clear()
     vars(module).update(attributes)
-    module._buffers.update(buffers)
 
 
 def _mute_side_effects(trainer: Trainer, undo: ExitStack) -> None:

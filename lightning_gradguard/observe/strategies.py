@@ -12,10 +12,10 @@ import numpy as np
 from lightning.pytorch import Trainer
 from torch import nn
 
+from lightning_gradguard.names import class_names
 from lightning_gradguard.observe.observations import Floats
 from lightning_gradguard.observe.parameters import Parameters
 
-# By name, since `lightning` and `pytorch_lightning` each have their own classes.
 _UNREADABLE = {
     "DeepSpeedStrategy": "DeepSpeed keeps the gradients to itself",
     "XLAStrategy": "reading gradients would make XLA compile on every step",
@@ -26,18 +26,18 @@ _UNREADABLE = {
 
 def why_gradients_are_unreadable(trainer: Trainer) -> str:
     """Empty if they can be read."""
-    return next((_UNREADABLE[name] for name in _class_names(trainer.strategy) if name in _UNREADABLE), "")
+    return next((_UNREADABLE[name] for name in class_names(trainer.strategy) if name in _UNREADABLE), "")
 
 
 def is_sharded(trainer: Trainer) -> bool:
-    if {"FSDPStrategy", "ModelParallelStrategy"} & set(_class_names(trainer.strategy)):
+    if {"FSDPStrategy", "ModelParallelStrategy"} & set(class_names(trainer.strategy)):
         return True
     return any(hasattr(parameter, "placements") for parameter in trainer.lightning_module.parameters())
 
 
 def runs_in_child_process(trainer: Trainer) -> bool:
     """Whether the user's own objects stay behind in a parent, as under ``ddp_spawn``."""
-    return bool({"_MultiProcessingLauncher", "_XLALauncher"} & set(_class_names(trainer.strategy.launcher)))
+    return bool({"_MultiProcessingLauncher", "_XLALauncher"} & set(class_names(trainer.strategy.launcher)))
 
 
 def at_worker_exit(callback: Callable[[BaseException], None]) -> None:
@@ -67,7 +67,7 @@ def shares_of_whole(trainer: Trainer, parameters: Parameters) -> Floats:
     """For each parameter, one over the number of ranks that hold the same piece of it."""
     pieces: dict[int, int] = {}
     for module in trainer.strategy.model.modules() if trainer.strategy.model is not None else ():
-        if "FullyShardedDataParallel" in _class_names(module):
+        if "FullyShardedDataParallel" in class_names(module):
             wrapper: Any = module
             count = 1 if wrapper.sharding_strategy.name == "NO_SHARD" else wrapper.world_size
             pieces.update({id(parameter): count for parameter in module.parameters()})
@@ -86,7 +86,3 @@ def unflattened_shapes(module: nn.Module) -> dict[int, Sequence[int]]:
 def _pieces(tensor: Any) -> int:
     placements = getattr(tensor, "placements", ())
     return math.prod(tensor.device_mesh.size(axis) for axis, kind in enumerate(placements) if not kind.is_replicate())
-
-
-def _class_names(value: object) -> list[str]:
-    return [kind.__name__ for kind in type(value).__mro__]

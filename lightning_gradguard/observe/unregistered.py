@@ -10,9 +10,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_gradguard.names import clean
+from lightning_gradguard.snapshot import MODULE_INTERNALS
 from lightning_gradguard.source.frames import is_users_class
 
-_MODULE_INTERNALS = frozenset(vars(nn.Module())) | {"_trainer", "_fabric", "_hparams_initial"}
+_NOT_SEARCHED = MODULE_INTERNALS | {"_trainer", "_fabric", "_hparams_initial"}
 _MAX_DEPTH = 4
 _MAX_ITEMS = 1000
 _MAX_CASTS = 4
@@ -25,7 +26,7 @@ def find_unregistered(model: nn.Module) -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
     for name, module in modules:
         for attribute, value in vars(module).items():
-            if attribute not in _MODULE_INTERNALS:
+            if attribute not in _NOT_SEARCHED:
                 found.update(_search(value, clean(f"{name}.{attribute}".lstrip(".")), seen, _MAX_DEPTH))
     return found
 

@@ -62,7 +62,7 @@ class HeatMap:
         norms = np.maximum.reduceat(norms, starts)
         fresh = np.empty((len(columns), len(cells.MEASURES), norms.shape[1]), np.uint8)
         gradient, update = fresh[:, 0], fresh[:, 1]
-        gradient[:] = cells.encode(norms / np.sqrt(np.maximum(window.parameters.sizes, 1)))
+        gradient[:] = cells.encode(window.parameters.per_element(norms))
         gradient[norms < 0] = cells.NO_GRADIENT
         gradient[norms == FROZEN] = cells.FROZEN
 

@@ -12,6 +12,7 @@ from lightning.pytorch import Trainer
 
 from lightning_gradguard.findings import Finding, ProbeResult
 from lightning_gradguard.interruptions import pass_on_interruption
+from lightning_gradguard.names import class_names
 from lightning_gradguard.observe.observations import Window
 from lightning_gradguard.reporting.curves import ERRORS, Curves, model_points
 from lightning_gradguard.reporting.event_files import TensorBoard
@@ -23,7 +24,6 @@ from lightning_gradguard.reporting.terminal import Terminal
 from lightning_gradguard.reporting.weights_and_biases import WeightsAndBiases
 from lightning_gradguard.signals import Histogram, Symptom, failure
 
-# By name, since `lightning` and `pytorch_lightning` each have their own classes.
 _WRITERS: dict[str, type[AnyLogger]] = {
     "TensorBoardLogger": TensorBoard,
     "WandbLogger": WeightsAndBiases,
@@ -108,5 +108,5 @@ class Reporter:
 
 
 def _writer_for(logger: Any) -> AnyLogger:
-    known = (_WRITERS[kind.__name__] for kind in type(logger).__mro__ if kind.__name__ in _WRITERS)
+    known = (_WRITERS[name] for name in class_names(logger) if name in _WRITERS)
     return next(known, AnyLogger)(logger)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from tqdm import tqdm
 
 from lightning_gradguard.findings import Finding
+from lightning_gradguard.names import class_names
 from lightning_gradguard.reporting.report import Report, Writer
 
 log = logging.getLogger("lightning_gradguard")
@@ -75,7 +76,7 @@ def _logging_prints(level: int) -> bool:
 
 
 def _is_console(handler: logging.Handler) -> bool:
-    if any(kind.__name__ == "RichHandler" for kind in type(handler).__mro__):
+    if "RichHandler" in class_names(handler):
         return True
     streams = [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]
     streams += [getattr(stream, "rich_proxied_file", stream) for stream in streams]
