@@ -17,10 +17,12 @@ def pass_on_interruption(error: BaseException) -> None:
 
 
 @contextmanager
-def tolerating() -> Iterator[None]:
-    """Like ``suppress(Exception)``, but for interruptions."""
+def tolerating(but: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+    """Suppress any ``Exception`` other than an interruption and those of the kind ``but``."""
     try:
         yield
+    except but:
+        raise
     except Exception as error:
         pass_on_interruption(error)
 

@@ -27,6 +27,12 @@ def lineage(name: str) -> Iterator[str]:
     return (".".join(parts[:length]) for length in range(1, len(parts) + 1))
 
 
+def owners(name: str) -> list[tuple[str, str]]:
+    """Each module around a name, from the root inwards, with the rest of the name."""
+    parts = name.split(".")
+    return [(".".join(parts[:length]), ".".join(parts[length:])) for length in range(len(parts))]
+
+
 def is_within(name: str, module: str) -> bool:
     return not module or name == module or name.startswith(module + ".")
 

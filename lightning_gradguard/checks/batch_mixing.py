@@ -23,7 +23,7 @@ from lightning_gradguard.probing.sandbox import plain_autograd
 from lightning_gradguard.signals import Signal, Symptom
 from lightning_gradguard.source.frames import user_frame
 from lightning_gradguard.source.locate import locate_frame, locate_stack
-from lightning_gradguard.tracing.unused import definition_of
+from lightning_gradguard.source.search import definition_of
 
 _CODE = "batch-mixing"
 # The first batch builds lazy layers and compiles helper functions, which should not meet a hook.

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from torch import Tensor
 
 from lightning_gradguard import names
-from lightning_gradguard.checks.stale_lines import Place, StaleLines, at
+from lightning_gradguard.checks.lines import Lines, Place, at
 from lightning_gradguard.findings import Severity
 from lightning_gradguard.observe.observations import Batch, Window
 from lightning_gradguard.signals import Symptom
@@ -57,9 +57,7 @@ def account_of(birth: Birth | None, batch: Batch | None, window: Window | None =
     if birth.place == "weights":
         if not value.real:
             return Account(f"{kind} from a buffer or another stored tensor", "check where the model's state is updated")
-        place = (
-            StaleLines(window, None).optimizer(window.optimizers[0], "this optimizer updates them") if window else {}
-        )
+        place = Lines(window).optimizer(window.optimizers[0], "this optimizer updates them") if window else {}
         hint = "check the initial weights, the learning rate, and an optimizer's `eps`, which float16 rounds to zero"
         return Account(f"{kind} that was already in the weights", hint, place, may_be_divergence=True)
     hint = next((text for pattern, text in _HINTS if re.search(pattern, value.name)), "")
@@ -87,7 +85,7 @@ def divergence(account: Account, growth: float, window: Window) -> Account:
     notes = [f"the gradient norm had grown by a factor of {growth:.0e}"]
     if account.place.get("location"):
         notes.append(f"the first operation to fail is at {account.place['location']}")
-    place = StaleLines(window, None).optimizer(next(iter(window.optimizers), None), "its steps are too large")
+    place = Lines(window).optimizer(next(iter(window.optimizers), None), "its steps are too large")
     return Account("an overflow from divergence", "lower the learning rate, or set `gradient_clip_val`", place, notes)
 
 

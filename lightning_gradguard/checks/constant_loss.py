@@ -11,9 +11,9 @@ from typing_extensions import override
 
 from lightning_gradguard.checks.base import Check
 from lightning_gradguard.checks.flat_loss import CODE, FlatLoss
+from lightning_gradguard.checks.lines import at
 from lightning_gradguard.checks.loss_history import FLAT_AFTER, LossHistory
 from lightning_gradguard.checks.rates import warming_up
-from lightning_gradguard.checks.stale_lines import at
 from lightning_gradguard.observe.observations import Run, Window
 from lightning_gradguard.settings import SettingError, positive_int
 from lightning_gradguard.signals import Recovery, Signal, Symptom

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_gradguard.checks.stale_lines import StaleLines, at
+from lightning_gradguard.checks.lines import Lines, at
 from lightning_gradguard.observe.observations import Backward, Floats, Window
 from lightning_gradguard.signals import Recovery, Signal, Symptom
 from lightning_gradguard.tracing.scale import first_large_input
@@ -92,7 +92,7 @@ class Explosions:
         message = f"the gradient norm is {total:.1e}, most of it in {{subjects}}"
         common: dict[str, Any] = {"code": EXPLODING, "severity": "warning", "message": message, "subjects": subjects}
         if total > _GROWTH * max(1.0, usual):
-            place = StaleLines(window, None).optimizer(window.optimizers[0], "its steps may be too large")
+            place = Lines(window).optimizer(window.optimizers[0], "its steps may be too large")
             notes = [f"it was about {usual:.2g} at the start"]
             return Symptom(**common, notes=notes, hint="lower the learning rate, or set `gradient_clip_val`", **place)
         # A loss that is a sum over many elements has a large gradient, and Adam does not mind: it takes a second sign.

@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
+from lightning_gradguard.checks.lines import Lines, at
 from lightning_gradguard.checks.loss_history import LossHistory
 from lightning_gradguard.checks.rates import crawls, warming_up
-from lightning_gradguard.checks.stale_lines import StaleLines, at
 from lightning_gradguard.observe.observations import Window
 from lightning_gradguard.signals import Symptom
 from lightning_gradguard.tracing.chance import Standing, standing
@@ -93,7 +93,7 @@ class FlatLoss:
         rates = [(optimizer, rate) for optimizer in window.optimizers for _, rate in optimizer.groups]
         crawling = [optimizer for optimizer, rate in rates if crawls(optimizer, rate)]
         if creeping or crawling:
-            place = StaleLines(window, None).rate(next(iter(crawling or window.optimizers), None))
+            place = Lines(window).rate(next(iter(crawling or window.optimizers), None))
             signs += [f"the learning rate in effect is {max(rate.value for _, rate in rates):.3g}"] if rates else []
             hint = "check the learning rate; a step usually changes weights by 1e-4 to 1e-2 of their size"
             if crawling:

@@ -1,4 +1,14 @@
-"""Parameters that are meant to learn but get no gradient, or a gradient of zero."""
+"""Parameters that are meant to learn but get no gradient, or a gradient of zero.
+
+The ledger's columns:
+    missing, faint: For how many batches the gradient has been None or zero; or that, or tiny.
+    gaps: In how many batches it was missing altogether.
+    absent: It was last None rather than zero.
+    alive, once_real: It has been above zero; it has been more than tiny.
+    reported, noise, returns: A finding is open; that is about a tiny gradient; how many have been resolved.
+    requests: How many traces were asked for.
+    excused, routed, by_hand: A trace found no fault; a router passes it over; the weights are set without a gradient.
+"""
 
 from __future__ import annotations
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from lightning_gradguard.checks.stale_lines import at
+from lightning_gradguard.checks.lines import at
 from lightning_gradguard.checks.stale_reasons import CODE
 from lightning_gradguard.observe.observations import Window
 from lightning_gradguard.signals import Symptom

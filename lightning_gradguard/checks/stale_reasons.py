@@ -9,8 +9,8 @@ import numpy as np
 
 from lightning_gradguard.checks.excuses import matrices
 from lightning_gradguard.checks.ledger import Ledger
+from lightning_gradguard.checks.lines import Lines, at
 from lightning_gradguard.checks.rates import decayed_as_planned
-from lightning_gradguard.checks.stale_lines import StaleLines, at
 from lightning_gradguard.findings import Severity
 from lightning_gradguard.observe.observations import NO_GRADIENT, Mask, OptimizerState, Rate, Window
 from lightning_gradguard.signals import Symptom
@@ -32,7 +32,7 @@ class Inquiry:
     """
 
     def __init__(self, window: Window, ledger: Ledger, stale: Mask, patience: int, trace: Trace | None) -> None:
-        self._lines = StaleLines(window, trace)
+        self._lines = Lines(window, trace)
         self._window, self._ledger, self._patience = window, ledger, patience
         self._open = stale.copy()
         self.explained = np.zeros_like(stale)

@@ -1,4 +1,15 @@
-"""Parameters that get a gradient but no update."""
+"""Parameters that get a gradient but no update.
+
+The ledger's columns:
+    waiting, longest_wait: For how many batches with a gradient the weights have not moved; the longest that ended.
+    first_norm, last_norm: The gradient's norm when that wait began, and at the last reading.
+    has_moved, was_held, proven_still: They have moved; an optimizer has held them; a checksum shows them unchanged.
+    applied, update_ratio: From the last inspected optimizer step.
+    erased, erased_batches: How many inspected steps in a row found the gradient gone, over how many batches.
+    coarse, fine: For how many batches only few elements in half precision have moved; many have.
+    replacements: In how many windows in a row the tensor was a new one.
+    traced, reported: A trace was asked for; a finding is open.
+"""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ from typing_extensions import override
 
 from lightning_gradguard.checks.base import Check
 from lightning_gradguard.checks.ledger import Ledger
-from lightning_gradguard.checks.stale_lines import Place, at
+from lightning_gradguard.checks.lines import Place, at
 from lightning_gradguard.observe.observations import Run, Window
 from lightning_gradguard.settings import positive_int
 from lightning_gradguard.signals import Recovery, Signal, Symptom

@@ -10,7 +10,7 @@ import numpy as np
 from lightning_gradguard import names
 from lightning_gradguard.checks.excuses import matrices
 from lightning_gradguard.checks.ledger import Ledger
-from lightning_gradguard.checks.stale_lines import Place, at
+from lightning_gradguard.checks.lines import Place, at
 from lightning_gradguard.observe.observations import Mask, Window
 from lightning_gradguard.signals import Recovery, Signal, Symptom
 from lightning_gradguard.source.calls import calls_in
@@ -150,7 +150,7 @@ def _line(window: Window, found: Shrinkage) -> Place:
     label = f"{many} the gradient by a factor of 1e{found.digits:.0f}"
     modules, name = window.run.modules(), found.value.site.module
     if name and name in modules and found.value.site.callee.endswith("call_impl"):
-        for owner in reversed(["", *names.lineage(name)][:-1]):
+        for owner, _ in reversed(names.owners(name)):
             built = calls_in(type(modules.get(owner)), type(modules[name]).__name__)
             if len(built) == 1:
                 return {"location": built[0], "label": label}

@@ -56,7 +56,7 @@ class Ranks:
         self._device = trainer.strategy.root_device
 
     def part(self) -> None:
-        self.connected, self.parted = self.stranded = False, True
+        self.connected, self.parted = False, True
 
     def gather(self, item: Item) -> list[Item]:
         """Every rank's item, on every rank."""

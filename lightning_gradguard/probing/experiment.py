@@ -22,7 +22,7 @@ from lightning_gradguard.probing.sandbox import sandbox
 Offsets = Mapping["Variable", Tensor]
 """How far to move some variables from the values that they have in the call."""
 
-Observer = Callable[[Any], AbstractContextManager[Any]]
+Surroundings = Callable[[Any], AbstractContextManager[Any]]
 """Given the copied target, gives a context to run its forward in."""
 
 
@@ -56,10 +56,10 @@ class Derivative:
 class Experiment:
     """Evaluates a call on a fresh float64 copy each time, so that no evaluation sees the state left by another."""
 
-    def __init__(self, call: Call, budget: Budget, observer: Observer = nullcontext) -> None:
+    def __init__(self, call: Call, budget: Budget, surroundings: Surroundings = nullcontext) -> None:
         self.call = call
         self.budget = budget
-        self._observer = observer
+        self._surroundings = surroundings
         self._argument_names = call.argument_names()
         self.variables, detached_inputs = self._find_variables()
         if not self.variables and call.may_attach_inputs and detached_inputs:
@@ -69,10 +69,10 @@ class Experiment:
         if not self.variables:
             raise Inconclusive("none of its inputs and parameters requires a gradient")
 
-    def observed_by(self, observer: Observer) -> Experiment:
+    def within(self, surroundings: Surroundings) -> Experiment:
         """The same experiment, over the same variables, with a context around every forward."""
         twin = copy.copy(self)
-        twin._observer = observer
+        twin._surroundings = surroundings
         return twin
 
     def output(self, offsets: Offsets) -> Tensor:
@@ -118,7 +118,7 @@ class Experiment:
         with sandbox(self.budget):
             copier = Copier(convert, self.budget)
             target, args, kwargs = copier.copy((self.call.target, self.call.args, self.call.kwargs))
-            with self._observer(target):
+            with self._surroundings(target):
                 result = target(*args, **kwargs)
             yield _flat(result), leaves
 

@@ -31,7 +31,7 @@ class Part:
 def parts_of(experiment: Experiment, offsets: Offsets, functions: Sequence[type[Function]]) -> list[Part]:
     """The calls of ``functions``, then those of the submodules, the deepest first."""
     recorder = _Recorder(functions)
-    experiment.observed_by(recorder.around).output(offsets)
+    experiment.within(recorder.around).output(offsets)
     return sorted(recorder.parts, key=lambda part: (part.call.function is None, -part.module.count(".")))
 
 

@@ -127,7 +127,7 @@ def _having(found: dict[Variable, Agreement], *agreements: Agreement) -> list[Va
 
 def _holding(stops: HeldStops, free: Comparison, generator: torch.Generator) -> Comparison | None:
     """A comparison with the stopped values held still, if there are any and holding them changes nothing else."""
-    experiment = free.experiment.observed_by(lambda _: stops)
+    experiment = free.experiment.within(lambda _: stops)
     experiment.output(free.origin)
     if not stops.values:
         return None

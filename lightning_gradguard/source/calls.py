@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 
 from lightning_gradguard.findings import Location
-from lightning_gradguard.source.locate import definition_of, locate_node
+from lightning_gradguard.source.locate import locate_node, syntax_of
 from lightning_gradguard.source.search import methods_of
 
 
@@ -14,7 +14,7 @@ def calls_in(kind: type, name: str) -> list[Location]:
     return [
         locate_node(code, node)
         for code in methods_of(kind)
-        if (definition := definition_of(code)) is not None
+        if (definition := syntax_of(code)) is not None
         for node in ast.walk(definition)
         if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] == name
     ]

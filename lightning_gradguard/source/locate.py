@@ -41,7 +41,7 @@ def locate_function(function: object) -> Location | None:
     code = code_of(function)
     if code is None:
         return None
-    definition = definition_of(code)
+    definition = syntax_of(code)
     return _location(code, definition.lineno if definition else code.co_firstlineno)
 
 
@@ -52,14 +52,14 @@ def code_of(function: object) -> CodeType | None:
     return code if isinstance(code, CodeType) else None
 
 
-def definition_of(code: CodeType) -> FunctionNode | None:
+def syntax_of(code: CodeType) -> FunctionNode | None:
     """The syntax tree of a function; for a lambda or comprehension, that of the function around it."""
-    return _definition_of(code, code.co_filename)
+    return _syntax_of(code, code.co_filename)
 
 
 # Code objects compare equal across files, so the file is part of the key.
 @lru_cache(maxsize=512)
-def _definition_of(code: CodeType, file: str) -> FunctionNode | None:
+def _syntax_of(code: CodeType, file: str) -> FunctionNode | None:
     source = source_of(code)
     if source is None or source.tree is None:
         return None

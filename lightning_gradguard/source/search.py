@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from types import CodeType
 
+from lightning_gradguard import names
 from lightning_gradguard.findings import Location
 from lightning_gradguard.source.frames import Frame, Stack, origin_of
-from lightning_gradguard.source.locate import code_of, definition_of, locate_node
+from lightning_gradguard.source.locate import code_of, locate_node, syntax_of
 
 _GRAD_MODE = re.compile(r"\b(no_grad|inference_mode|set_grad_enabled)\b")
 _REGISTERING = re.compile(r"(\w+\.)*(Parameter|ModuleList|ModuleDict|ParameterList|ParameterDict|Sequential)")
@@ -36,7 +37,7 @@ def assignments(kind: type, attribute: str, unregistered: bool = False) -> list[
     """
     found = []
     for code in methods_of(kind):
-        definition = definition_of(code)
+        definition = syntax_of(code)
         for node in ast.walk(definition) if definition else ():
             value = _assigned_value(node, attribute)
             if value is None or (isinstance(value, ast.Constant) and value.value is None):
@@ -47,10 +48,19 @@ def assignments(kind: type, attribute: str, unregistered: bool = False) -> list[
     return sorted(set(found), key=lambda location: (not location.function.endswith("__init__"), location.line))
 
 
+def definition_of(name: str, modules: Mapping[str, object], unregistered: bool = False) -> Location | None:
+    """The assignment of a module or tensor; failing that, of the nearest container around it."""
+    for target in reversed(list(names.lineage(name))):
+        for owner, attribute in reversed(names.owners(target)):
+            if owner in modules and (found := assignments(type(modules[owner]), attribute, unregistered)):
+                return found[0]
+    return None
+
+
 def grad_mode_switch(stack: Stack) -> Location | None:
     """The innermost ``with`` block or decorator around a stack that turns gradients off."""
     for frame in stack:
-        definition = definition_of(frame.code)
+        definition = syntax_of(frame.code)
         if definition is None:
             continue
         blocks = [node for node in _enclosing(frame, ast.With) if isinstance(node, ast.With)]
@@ -73,7 +83,7 @@ def loop_over(stack: Stack, attribute: str) -> Location | None:
 
 def expression_at(frame: Frame) -> ast.AST | None:
     """What the frame was evaluating; its whole statement where Python gives no columns."""
-    definition = definition_of(frame.code)
+    definition = syntax_of(frame.code)
     if definition is not None and hasattr(frame.code, "co_positions"):
         position = next(islice(frame.code.co_positions(), frame.instruction // 2, None))
         for node in ast.walk(definition):
@@ -91,7 +101,7 @@ def statement_at(frame: Frame) -> ast.AST | None:
 
 def _enclosing(frame: Frame, kinds: object) -> list[ast.AST]:
     """The nodes of some kinds around the frame's line, innermost first."""
-    definition, line = definition_of(frame.code), frame.line
+    definition, line = syntax_of(frame.code), frame.line
     nodes = [node for node in (ast.walk(definition) if definition else ()) if isinstance(node, kinds)]  # type: ignore[arg-type]
     return [node for node in reversed(nodes) if getattr(node, "lineno", 0) <= line <= getattr(node, "end_lineno", 0)]
 

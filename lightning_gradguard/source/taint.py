@@ -7,7 +7,7 @@ from collections.abc import Iterator, Set
 from functools import lru_cache
 
 from lightning_gradguard.source.frames import Frame, Stack
-from lightning_gradguard.source.locate import definition_of
+from lightning_gradguard.source.locate import syntax_of
 from lightning_gradguard.source.search import expression_at
 
 _RETURNED = "<returned>"
@@ -59,7 +59,7 @@ def _expression(frame: Frame) -> ast.AST | None:
 @lru_cache(maxsize=256)
 def _tainted_by(frame: Frame, closed: frozenset[ast.AST]) -> frozenset[str]:
     """The names in the frame's function that may hold what the frame computed."""
-    definition, origin = definition_of(frame.code), _expression(frame)
+    definition, origin = syntax_of(frame.code), _expression(frame)
     transfers = [transfer for node in (ast.walk(definition) if definition else ()) if (transfer := _transfer(node))]
     transfers = [transfer for transfer in transfers if transfer[0] not in closed]
     tainted: set[str] = set()

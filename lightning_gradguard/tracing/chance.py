@@ -51,41 +51,41 @@ def standing(traces: Sequence[Trace], level: float) -> Standing:
     terms = [term for loss in losses for term in Terms(loss).graded]
     fits = [(value, value.fit) for value in map(_compared, terms) if value.fit and _is_usable(value.fit)]
     if fits:
-        ratio = fmean(fit.error for _, fit in fits) / fmean(fit.chance for _, fit in fits)
-        value, fit = max(fits, key=lambda pair: bool(pair[1].broadcast))
-        subject = "it" if abs(level - fit.error) < level / 3 else "its main term"
-        if subject == "it" and 0.9 < ratio < _WORSE:
-            # A few batches are noisy; where the term is the whole loss, its level over many can tip the balance.
-            ratio = (
-                (ratio + 2 * level / fmean(fit.chance for _, fit in fits)) / 3
-                if len({fit.chance for _, fit in fits}) == 1
-                else ratio
-            )
-        verb = "sits at" if ratio < _WORSE else "is worse than"
-        return Standing(
-            chance=f"{subject} {verb} {fit.description}" if _AT_CHANCE <= ratio < _UNRELATED else "",
-            close=all(_BETTER < fit.error / fit.chance < 1 / _BETTER for _, fit in fits) and ratio < _WORSE,
-            better=ratio < _BETTER,
-            ignores_input=max(fit.spread for _, fit in fits) < _CONSTANT_PREDICTION and ratio >= _BETTER,
-            broadcast=fit.broadcast,
-            stack=value.site.stack,
-        )
+        return _by_fits(fits, level)
     outputs = [_last_spread(loss) for loss in losses]
     ignores_input = bool(outputs) and max(outputs) < _CONSTANT_OUTPUT
-    for term in terms:
-        if (margin := _margin(term)) > 0:
-            at_margin = (
-                f"it sits at the margin ({margin:.4g})" if _AT_CHANCE * margin <= level <= _WORSE * margin else ""
-            )
-            return Standing(
-                at_margin,
-                bool(at_margin),
-                bool(at_margin),
-                level < _BETTER * margin,
-                ignores_input,
-                stack=term.site.stack,
-            )
-    return Standing(ignores_input=ignores_input, stack=terms[0].site.stack if terms else ())
+    hinge = next((term for term in terms if _margin(term) > 0), None)
+    if hinge is None:
+        return Standing(ignores_input=ignores_input, stack=terms[0].site.stack if terms else ())
+    margin = _margin(hinge)
+    at_margin = _AT_CHANCE * margin <= level <= _WORSE * margin
+    return Standing(
+        chance=f"it sits at the margin ({margin:.4g})" if at_margin else "",
+        close=at_margin,
+        at_margin=at_margin,
+        better=level < _BETTER * margin,
+        ignores_input=ignores_input,
+        stack=hinge.site.stack,
+    )
+
+
+def _by_fits(fits: Sequence[tuple[Value, Fit]], level: float) -> Standing:
+    chances = [fit.chance for _, fit in fits]
+    ratio = fmean(fit.error for _, fit in fits) / fmean(chances)
+    value, fit = max(fits, key=lambda pair: bool(pair[1].broadcast))
+    is_whole_loss = abs(level - fit.error) < level / 3
+    if is_whole_loss and 0.9 < ratio < _WORSE and len(set(chances)) == 1:
+        # A few batches are noisy, and the level over many can tip the balance.
+        ratio = (ratio + 2 * level / chances[0]) / 3
+    subject, verb = "it" if is_whole_loss else "its main term", "sits at" if ratio < _WORSE else "is worse than"
+    return Standing(
+        chance=f"{subject} {verb} {fit.description}" if _AT_CHANCE <= ratio < _UNRELATED else "",
+        close=all(_BETTER < fit.error / fit.chance < 1 / _BETTER for _, fit in fits) and ratio < _WORSE,
+        better=ratio < _BETTER,
+        ignores_input=max(fit.spread for _, fit in fits) < _CONSTANT_PREDICTION and ratio >= _BETTER,
+        broadcast=fit.broadcast,
+        stack=value.site.stack,
+    )
 
 
 def _is_usable(fit: Fit) -> bool:

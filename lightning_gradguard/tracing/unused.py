@@ -9,7 +9,6 @@ from functools import cache
 from torch import nn
 
 from lightning_gradguard import names
-from lightning_gradguard.findings import Location
 from lightning_gradguard.source import search
 from lightning_gradguard.source.frames import origin_of
 from lightning_gradguard.tracing.cause import Cause, place
@@ -71,21 +70,10 @@ def unused_parameters(trace: Trace, wanted: int, modules: Mapping[str, nn.Module
             yield Cause(
                 kind="uncalled",
                 parameters=bits,
-                location=definition_of(name, modules),
+                location=search.definition_of(name, modules),
                 label=f"`{name}` is defined here but has not been {verb} yet",
                 hint=f"use it in the forward pass, remove it, {_IF_MEANT}",
             )
-
-
-def definition_of(name: str, modules: Mapping[str, nn.Module], unregistered: bool = False) -> Location | None:
-    """The assignment of a module or tensor; failing that, of the nearest container around it."""
-    for target in reversed(list(names.lineage(name))):
-        for owner in reversed(["", *names.lineage(target)][:-1]):
-            if owner in modules:
-                attribute = target[len(owner) :].lstrip(".")
-                if found := search.assignments(type(modules[owner]), attribute, unregistered):
-                    return found[0]
-    return None
 
 
 def _at_definition(cause: Cause, trace: Trace, modules: Mapping[str, nn.Module]) -> Cause:
@@ -94,7 +82,7 @@ def _at_definition(cause: Cause, trace: Trace, modules: Mapping[str, nn.Module])
         return cause
     # Parameters come in the order of their definition, so the last module is the likeliest end of the way.
     name = names.outermost(trace.names(cause.parameters), trace.bits)[-1]
-    location = definition_of(name, modules)
+    location = search.definition_of(name, modules)
     if location is None:
         return cause
     return replace(

@@ -71,7 +71,7 @@ _REASONS = (
 
 
 @dataclass(frozen=True)
-class _Loss:
+class _Drop:
     """A place where the gradient shrinks by ``factor``."""
 
     node: Node
@@ -91,12 +91,12 @@ def causes_of_zeros(trace: Trace, wanted: int, exact: int) -> Iterator[Cause]:
         search, described = _Search(backward), {}
         for node in backward.nodes:
             if node.parameter & wanted:
-                loss = search.worst_loss(node, bool(node.parameter & exact))
-                if loss is not None and loss.node.value is not None:
+                drop = search.worst_drop(node, bool(node.parameter & exact))
+                if drop is not None and drop.node.value is not None:
                     wanted &= ~node.parameter
-                    key = loss.node, loss.how, bool(node.parameter & exact)
+                    key = drop.node, drop.how, bool(node.parameter & exact)
                     if key not in described:
-                        described[key] = _describe(trace, search, loss, key[2])
+                        described[key] = _describe(trace, search, drop, key[2])
                     yield replace(described[key], parameters=node.parameter)
 
 
@@ -109,9 +109,9 @@ class _Search:
                 if edge is not None:
                     self._feeds.setdefault(edge[0], []).append((node, edge[1], size or 0.0))
 
-    def worst_loss(self, parameter: Node, exact: bool) -> _Loss | None:
+    def worst_drop(self, parameter: Node, exact: bool) -> _Drop | None:
         """Walk from a parameter towards the loss, as far as the gradient stays negligible."""
-        losses, pending, seen = [], [(parameter, False)], {(parameter, False)}
+        drops, pending, seen = [], [(parameter, False)], {(parameter, False)}
         for node, met_batch in pending:
             feeds = self._feeds.get(node, [])
             # A small gradient that came all the way is real, though other ways give nothing, like a zero first state.
@@ -125,19 +125,19 @@ class _Search:
                 if factor >= _NOISE and (total is not None or exact):
                     cancelling = [consumer for consumer, size in parts if size > largest / _NOISE]
                     meeting = self._meeting_point(cancelling) if len(cancelling) > 1 else None
-                    losses.append(_Loss(meeting or node, factor, "cancellation" if meeting else "hook"))
+                    drops.append(_Drop(meeting or node, factor, "cancellation" if meeting else "hook"))
                     continue
                 for consumer, size in parts:
                     factor = _ratio(max((s or 0.0 for s in consumer.incoming), default=0.0), size)
                     if factor >= _NOISE and (remover := self._shift_remover(consumer)) is not None:
-                        losses.append(_Loss(remover, factor, "shift"))
+                        drops.append(_Drop(remover, factor, "shift"))
                     elif factor == math.inf or factor >= _noise_threshold(consumer):
-                        losses.append(_Loss(consumer, factor))
+                        drops.append(_Drop(consumer, factor))
                     elif (onward := (consumer, met_batch or _is_activation(consumer))) not in seen:
                         seen.add(onward)
                         pending.append(onward)
         # A join only hands on the part of a gradient that is zero already.
-        return max(losses, key=lambda loss: (not _JOINS.match(loss.node.name), loss.factor), default=None)
+        return max(drops, key=lambda drop: (not _JOINS.match(drop.node.name), drop.factor), default=None)
 
     def after_views(self, node: Node) -> Node:
         while _VIEWS.match(node.name) and len(self._feeds.get(node, [])) == 1:
@@ -185,25 +185,25 @@ def _noise_threshold(node: Node) -> float:
     return _ATTENTION_NOISE if _ATTENTION.search(name) else _NOISE if _FLATTENING.search(name) else math.inf
 
 
-def _describe(trace: Trace, search: _Search, loss: _Loss, exact: bool) -> Cause:
-    node, certain = loss.node, True
-    if loss.how == "operation" and _JOINS.match(node.name):
+def _describe(trace: Trace, search: _Search, drop: _Drop, exact: bool) -> Cause:
+    node, certain = drop.node, True
+    if drop.how == "operation" and _JOINS.match(node.name):
         node, certain = search.after_views(node), False
-    value = node.value or loss.node.value
+    value = node.value or drop.node.value
     assert value is not None
     kind: Kind = "satisfied" if value in search.terms.graded else "zero" if exact else "noise"
     location, notes, factor = None, [], 0
     stack = value.site.stack
-    if loss.how == "cancellation" and "norm" in value.name:
+    if drop.how == "cancellation" and "norm" in value.name:
         label, hint = _reason(value.name)
-    elif loss.how == "cancellation":
+    elif drop.how == "cancellation":
         label, hint = _CANCELLED
-    elif loss.how == "shift":
+    elif drop.how == "shift":
         label = f"`{value.name}` removes what is added equally to all its inputs"
         hint = "put a nonlinearity in between, or add this term afterwards"
     elif any(0 in source.shape for source in value.inputs):
         label, hint = "the input is empty, so the value is not used", "check the mask or slice that selects it"
-    elif loss.how == "hook":
+    elif drop.how == "hook":
         label, hint, certain = "a hook on this tensor zeroes its gradient", "check the hooks on it", False
         if value.hooked_at:
             label, stack, certain = "this hook zeroes the gradient", value.hooked_at, True

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
 from torch import nn
 
-from lightning_gradguard.interruptions import pass_on_interruption
+from lightning_gradguard.interruptions import tolerating
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.capture import hookable
 from lightning_gradguard.probing.limits import Budget, OverBudget
@@ -95,15 +95,9 @@ def _parts(call: Call, budget: Budget) -> dict[str, Call]:
     return parts
 
 
-@contextmanager
-def _tolerating() -> Iterator[None]:
+def _tolerating() -> AbstractContextManager[None]:
     """A guess at the axis may be wrong, and a copy may not run. Only a limit ends the search."""
-    try:
-        yield
-    except OverBudget:
-        raise
-    except Exception as error:
-        pass_on_interruption(error)
+    return tolerating(but=OverBudget)
 
 
 def _joined(outer: str, inner: str) -> str:

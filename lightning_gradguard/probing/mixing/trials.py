@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lightning_gradguard.probing import internals
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.copying import Copier, Path, tensors_in
-from lightning_gradguard.probing.experiment import Observer
+from lightning_gradguard.probing.experiment import Surroundings
 from lightning_gradguard.probing.limits import Budget, Inconclusive
 from lightning_gradguard.probing.sandbox import sandbox
 
@@ -100,7 +100,7 @@ def whole(call: Call, axis: Axis) -> Trial:
     return Trial(call, call.with_tensors(lambda tensor, _: swapped if tensor is first else tensor), axis.size, 1)
 
 
-def evaluate(call: Call, budget: Budget, observer: Observer = nullcontext) -> list[Tensor]:
+def evaluate(call: Call, budget: Budget, surroundings: Surroundings = nullcontext) -> list[Tensor]:
     """The dense outputs of a copy in eval mode. The copy reads the original's weights, so it takes little memory."""
     assert isinstance(call.target, nn.Module)
     # What autocast made narrow has to meet the weights without it.
@@ -119,7 +119,7 @@ def evaluate(call: Call, budget: Budget, observer: Observer = nullcontext) -> li
         target, args, kwargs = Copier(convert, budget).copy((call.target, call.args, call.kwargs))
         for module in target.modules():
             module.training = False
-        with observer(target):
+        with surroundings(target):
             result = target(*args, **kwargs)
         return [tensor for tensor in tensors_in(result) if is_dense(tensor)]
 

@@ -1,4 +1,4 @@
-"""The lines to blame for weights that stand still."""
+"""The lines to blame outside the forward pass: where optimizers are built, layers assigned and gradients erased."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from lightning_gradguard.source.frames import Stack, origin_of
 from lightning_gradguard.source.locate import locate_function
 from lightning_gradguard.tracing.cause import place
 from lightning_gradguard.tracing.record import Trace
-from lightning_gradguard.tracing.unused import definition_of
 
 Place = dict[str, Any]
 """The ``location``, ``call`` and ``label`` of a symptom; empty if no line is known."""
@@ -27,8 +26,8 @@ def at(stack: Stack, label: str) -> Place:
     return {**place(stack), "label": label} if stack else {}
 
 
-class StaleLines:
-    def __init__(self, window: Window, trace: Trace | None) -> None:
+class Lines:
+    def __init__(self, window: Window, trace: Trace | None = None) -> None:
         self._window, self._trace = window, trace
 
     def optimizer(self, optimizer: OptimizerState | None, label: str) -> Place:
@@ -58,7 +57,7 @@ class StaleLines:
         modules = self._window.run.modules() if unregistered.any() else {}
         groups: dict[Location | None, Mask] = {}
         for index in np.flatnonzero(unregistered):
-            location = definition_of(self._window.parameters.names[index], modules, unregistered=True)
+            location = search.definition_of(self._window.parameters.names[index], modules, unregistered=True)
             groups.setdefault(location, np.zeros_like(unregistered))[index] = True
         for location, mask in groups.items():
             yield {"location": location, "label": "this does not register what it assigns"}, mask
@@ -68,8 +67,8 @@ class StaleLines:
         modules = self._window.run.modules() if chosen.any() else {}
         for name in self._window.parameters.select(chosen)[:1]:
             for part in names.lineage(name):
-                for owner in ["", *names.lineage(part)][:-1]:
-                    for location in search.assignments(type(modules.get(owner)), part[len(owner) :].lstrip(".")):
+                for owner, attribute in names.owners(part):
+                    for location in search.assignments(type(modules.get(owner)), attribute):
                         # A library has many methods that could assign a layer, and most never run.
                         if origin_of(location.file) == "user" and not location.function.endswith(_BEFORE_OPTIMIZERS):
                             return [f"`{part}` is assigned at {location} in {location.function}"]
