@@ -72,43 +72,52 @@ class Account:
     Attributes:
         cpu: The CPU time of each step, in seconds.
         wall: The time on the clock that each step took, which includes waiting for a disk.
-        written: The size of the event files after the opening, and at the end.
+        written: How much the event files grew after the opening.
+        probed: How many further modules were probed after the opening.
         memory: The peak resident size.
     """
 
     cpu: np.ndarray
     wall: np.ndarray
-    written: list[int]
+    written: int
+    probed: int
     memory: int
 
 
 class Turns:
-    """Yields batches while it is this run's turn, and times the steps."""
+    """Yields batches while it is this run's turn, and times the steps. The first includes all that came before it."""
 
-    def __init__(self, batches: list[Any], workload: Workload, turn: int, pipe: Connection, folder: str) -> None:
-        self.batches, self.workload, self.turn, self.pipe, self.folder = batches, workload, turn, pipe, folder
+    def __init__(self, trainer: L.Trainer, batches: list[Any], workload: Workload, turn: int, pipe: Connection) -> None:
+        self.trainer, self.batches, self.workload, self.turn, self.pipe = trainer, batches, workload, turn, pipe
+        self.began = self.clocks()
 
     def __len__(self) -> int:
         return self.workload.steps + 1
 
     def __iter__(self) -> Iterator[Any]:
-        times, written = np.zeros((self.workload.steps, 2)), []
+        readings, waiting = [self.began], np.zeros(2)
         for step in range(self.workload.steps):
+            # Other threads go on working meanwhile, and their time still counts.
+            paused = np.array([time.thread_time(), time.perf_counter()])
             if step == self.workload.opening:
-                written.append(self.written())
+                before = self.output()
             if step % self.turn == 0:
                 self.pipe.send("ready")
                 self.pipe.recv()
-            cpu, wall = time.process_time(), time.perf_counter()
+            waiting += np.array([time.thread_time(), time.perf_counter()]) - paused
             yield self.batches[step % len(self.batches)]
-            times[step] = time.process_time() - cpu, time.perf_counter() - wall
+            readings.append(self.clocks() - waiting)
         memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        self.pipe.send(Account(*times.T, [*written, self.written()], memory))
+        self.pipe.send(Account(*np.diff(readings, axis=0).T, *(self.output() - before), memory))
         self.pipe.recv()
         yield self.batches[0]
 
-    def written(self) -> int:
-        return sum(file.stat().st_size for file in Path(self.folder).rglob("events.*"))
+    def clocks(self) -> np.ndarray:
+        return np.array([time.process_time(), time.perf_counter()])
+
+    def output(self) -> np.ndarray:
+        written = sum(file.stat().st_size for file in Path(self.trainer.default_root_dir).rglob("events.*"))
+        return np.array([written, sum(len(getattr(callback, "probes", ())) for callback in self.trainer.callbacks)])
 
 
 def train(workload: Workload, monitor: str, turn: int, pipe: Connection) -> None:
@@ -119,9 +128,9 @@ def train(workload: Workload, monitor: str, turn: int, pipe: Connection) -> None
     module, batches = workload.build()
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
-        logger = TensorBoardLogger(folder)
-        trainer = L.Trainer(accelerator="cpu", max_epochs=1, logger=logger, **quiet, **MONITORS[monitor]())
-        trainer.fit(module, Turns(batches, workload, turn, pipe, folder))
+        output = {"logger": TensorBoardLogger(folder), "default_root_dir": folder, **quiet}
+        trainer = L.Trainer(accelerator="cpu", max_epochs=1, **output, **MONITORS[monitor]())
+        trainer.fit(module, Turns(trainer, batches, workload, turn, pipe))
 
 
 def measure(workload: Workload, monitors: list[str], turn: int) -> dict[str, Account]:
@@ -147,14 +156,16 @@ def measure(workload: Workload, monitors: list[str], turn: int) -> dict[str, Acc
 def report(name: str, workload: Workload, accounts: dict[str, Account]) -> None:
     bare, opening, cycle = accounts["bare"], slice(workload.opening), slice(workload.opening, None)
     print(f"\n{name}: {1000 * bare.cpu[cycle].mean():.2f} ms a step, steps {workload.opening} to {workload.steps}")
-    print(f"{'':<16}{'CPU time':>9}{'median step':>13}{'wall time':>11}{'opening':>11}{'memory':>9}{'events':>11}")
+    print(
+        f"{'':<16}{'CPU time':>9}{'median step':>13}{'wall time':>11}{'opening':>11}{'memory':>9}{'events':>11}{'probed':>8}"
+    )
     for monitor, run in accounts.items():
         print(
             f"{monitor:<16}{run.cpu[cycle].sum() / bare.cpu[cycle].sum():>9.3f}"
             f"{np.median(run.cpu[cycle] / bare.cpu[cycle]):>13.3f}"
             f"{run.wall[cycle].sum() / bare.wall[cycle].sum():>11.3f}"
             f"{run.cpu[opening].sum() - bare.cpu[opening].sum():>+9.2f} s"
-            f"{run.memory / bare.memory:>9.3f}{(run.written[1] - run.written[0]) / 1000:>8.0f} kB",
+            f"{run.memory / bare.memory:>9.3f}{run.written / 1000:>8.0f} kB{run.probed:>8}",
             flush=True,
         )
 

@@ -40,5 +40,5 @@ class Action:
             trainer.should_stop = True
             return None
         if ranks.connected and not ranks.stranded:
-            ranks.ending = f"raise at step {step}"
+            ranks.end_together(f"raise at step {step}")
         return GradGuardError(triggers)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import signal
+import inspect
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from itertools import pairwise
+from types import FrameType
 
 
 def pass_on_interruption(error: BaseException) -> None:
-    """Raise the error again if an installed signal handler raised it."""
-    handlers = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
-    if any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__)):
+    """Raise the error again if a signal handler raised it."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if any(_handles_signal(frame, interrupted) for interrupted, frame in pairwise(frames)):
         raise error
 
 
@@ -27,9 +28,9 @@ def tolerating(but: type[Exception] | tuple[()] = ()) -> Iterator[None]:
         pass_on_interruption(error)
 
 
-def _code_of(handler: object) -> object:
-    while isinstance(handler, partial):
-        handler = handler.func
-    if not callable(handler):
-        return None
-    return getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
+def _handles_signal(frame: FrameType, interrupted: FrameType) -> bool:
+    """Python calls a handler with a number and the frame that was running. Its code may be any decorator's."""
+    names, rest, _, values = inspect.getargvalues(frame)
+    others = values.get(rest or "")
+    arguments = [*map(values.get, names), *(others if isinstance(others, tuple) else ())]
+    return any(type(number) is int and given is interrupted for number, given in pairwise(arguments))

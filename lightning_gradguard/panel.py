@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from lightning_gradguard.findings import CheckStatus, Finding
-from lightning_gradguard.interruptions import pass_on_interruption
+from lightning_gradguard.interruptions import pass_on_interruption, tolerating
 from lightning_gradguard.plain import to_plain
 from lightning_gradguard.settings import SettingError
 from lightning_gradguard.signals import Signal, Symptom, failure
@@ -71,10 +71,9 @@ class Panel:
     @cached_property
     def sleeps_until(self) -> float:
         """The first step on which any check wants to be called for each batch."""
-        try:
-            return min((c.sleeps_until() for c in self.checks if name_of(c) not in self._off), default=math.inf)
-        except Exception:  # staying awake is always right
-            return 0
+        with tolerating():
+            return min((c._wakes_at() for c in self.checks if name_of(c) not in self._off), default=math.inf)
+        return 0  # staying awake is always right
 
     def fail_all(self) -> bool:
         """Switch everything off, and say whether that is news."""
@@ -131,6 +130,7 @@ class Panel:
         try:
             reason, (seen, needed) = check.skipped(), check.progress()
         except Exception as error:
+            pass_on_interruption(error)
             return CheckStatus(name, "skipped", f"it raised {error!r}")
         if reason:
             return CheckStatus(name, "skipped", reason)

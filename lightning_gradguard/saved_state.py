@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from lightning_gradguard.casebook import Casebook
+from lightning_gradguard.interruptions import pass_on_interruption
 from lightning_gradguard.panel import Panel
 from lightning_gradguard.signals import Signal
 
@@ -51,6 +52,7 @@ class SavedState:
         return True
 
     def _start_afresh(self, error: Exception) -> None:
+        pass_on_interruption(error)
         self.state = {}
         self._casebook.clear()
         if self._speaks:

@@ -20,7 +20,7 @@ class Deadline:
         raise TimeoutError("out of time")
 
 
-@pytest.fixture(autouse=True, params=[give_up, partial(give_up, 1), Deadline(), Deadline().__call__])
+@pytest.fixture(autouse=True, params=[give_up, partial(give_up, 1), Deadline(), torch.no_grad()(give_up)])
 def handler(request):
     before = signal.signal(signal.SIGUSR2, request.param)
     yield
@@ -48,6 +48,18 @@ class InProbe(torch.nn.Linear):
         if x.dtype == torch.float64:
             signal.raise_signal(signal.SIGUSR2)
         return super().forward(x)
+
+
+class Fails(Check):
+    @torch.no_grad()
+    def after_backward(self, backward):
+        raise TimeoutError("its own")
+
+
+def test_an_error_that_only_shares_a_decorator_with_a_handler_is_ours():
+    guard = GradGuard(extra_checks=[Fails()])
+    fit(Classifier(), guard, steps=3)
+    assert [finding.code for finding in guard.findings] == ["check-failed"]
 
 
 @pytest.mark.parametrize("place", ["check", "logger", "probe"])

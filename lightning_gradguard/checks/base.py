@@ -59,10 +59,10 @@ class Check(SessionCallback):
     def sleeps_until(self) -> float:
         """The step before which ``before_batch``, ``after_backward`` and ``after_batch`` need not be called.
 
-        It is asked after any other call. Gradients that are not finite, above ``Run.alarming_norm`` or about to cause
-        a crash reach ``after_backward`` all the same.
+        It is asked after any other call, and not inherited by a class that overrides one of the three. Gradients that
+        are not finite, explode or are about to cause a crash reach ``after_backward`` all the same.
         """
-        return 0 if any(map(self._defines, ("before_batch", "after_backward", "after_batch"))) else math.inf
+        return math.inf
 
     def examine(self, window: Window) -> Iterable[Signal]:
         """Judge the steps since the last call."""
@@ -94,6 +94,14 @@ class Check(SessionCallback):
 
     def _note_settings(self) -> None:
         vars(self).setdefault("_attributes_before_start", set(vars(self)))
+
+    def _wakes_at(self) -> float:
+        for names in map(vars, (self, *type(self).__mro__)):
+            if "sleeps_until" in names:
+                return self.sleeps_until()
+            if names.keys() & {"before_batch", "after_backward", "after_batch"}:
+                break
+        return 0
 
     def _defines(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Check, method) or method in vars(self)

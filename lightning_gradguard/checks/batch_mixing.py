@@ -87,7 +87,7 @@ class BatchMixing(Check):
     @override
     def before_batch(self, batch: Batch) -> None:
         self._calls = None
-        if not self._rounds.due(batch.step):
+        if not (self._rounds.due(batch.step) and self._rounds.affordable):
             return
         self._counts = sample_counts(batch)
         self._obstacle = self._rounds.obstacle(batch.run) or (

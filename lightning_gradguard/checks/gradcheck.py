@@ -34,8 +34,8 @@ class GradCheck(Check):
 
     Args:
         modules: Names as in ``named_modules``, or globs over them such as ``"blocks.*.attn"``.
-        every_n_steps: How often to probe. With no modules named, rounds also begin in the first and the 101st batch,
-            and an interval of 1,000 or more is stretched where a round would take over 0.1% of the time.
+        every_n_steps: How often to probe. With no modules named, rounds also begin in the first and the 101st batch.
+            From 1,000 up, a round probes only new Functions where more would take over 0.1% of the time.
         exhaustive: Also run ``torch.autograd.gradcheck`` on the copy, where the Jacobian has at most ``max_elements``
             entries. It takes two forwards for every input and weight, and two backwards for every output.
         max_seconds: A probe that takes longer ends as inconclusive.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,7 +26,10 @@ _OPAQUE = "it runs a native or Triton kernel; name its module in `modules` to pr
 
 
 class Discovery:
-    """In each round, the custom Functions in the graph with the modules that call them, and one other submodule."""
+    """In each round, the custom Functions in the graph with the modules that call them, and one other submodule.
+
+    A round that is not affordable probes only Functions that are new.
+    """
 
     def __init__(self, run: Run, rounds: Rounds, max_elements: int, max_routine_elements: int) -> None:
         self._rounds = rounds
@@ -37,6 +41,7 @@ class Discovery:
         self._crowded = False
         self._met: list[type[Function]] = []
         self._seen: set[type[Function]] = set()
+        self._ever_seen: set[str] = set()
         self._awaited: list[type[Function]] = []
         self._uses: Uses | None = None
         self._in_turn: tuple[str, Capture] | None = None
@@ -90,10 +95,9 @@ class Discovery:
     def _begin_round(self, run: Run) -> None:
         self._obstacle = self._rounds.obstacle(run)
         self._age = _AWAITED if run.compiled else 0
-        self._seen, self._awaited, self._wants_module = set(), [], True
-        if not self._crowded:
-            self._done.clear()
-        self._crowded = False
+        self._seen, self._awaited, self._wants_module = set(), [], self._rounds.affordable
+        if self._rounds.affordable:
+            self._done, self._crowded = self._done if self._crowded else set(), False
 
     def _survey(self) -> None:
         met, self._met = self._met, []
@@ -101,6 +105,10 @@ class Discovery:
             if function in self._seen or belongs_to_torch(function):
                 continue
             self._seen.add(function)
+            known_as = f"{function.__module__}.{function.__qualname__}"
+            if known_as in self._ever_seen and not self._rounds.affordable:
+                continue
+            self._ever_seen.add(known_as)
             if is_opaque(function):
                 name = Call(function.apply, (), {}).name
                 self._skipped.append(Target(name, "", None, self._max_elements, _OPAQUE))
@@ -148,13 +156,15 @@ class Discovery:
 
 def _in_order(modules: dict[str, nn.Module], max_elements: int) -> list[str]:
     """The user's own classes first, then one of each other class, and last those that can give no verdict."""
-    ranks: dict[str, tuple[bool, bool, bool]] = {}
+    ranks: dict[str, tuple[bool, bool, bool, float]] = {}
     kinds: set[type] = set()
     for name, module in modules.items():
         if name and not isinstance(module, Metric):
-            kind = type(module)
+            kind, weights = type(module), _weights(module)
             padded = any(getattr(part, "padding_idx", None) is not None for part in module.modules())
-            ranks[name] = padded or _weights(module) > max_elements, not is_users_class(kind), kind in kinds
+            # There is little to find in torch's own layers, and a large probe slows later steps by scattering the heap.
+            cost = (weights or math.inf) if kind.__module__.startswith("torch.") else 0
+            ranks[name] = padded or weights > max_elements, not is_users_class(kind), kind in kinds, cost
             kinds.add(kind)
     return sorted(ranks, key=ranks.__getitem__)
 

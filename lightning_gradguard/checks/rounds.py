@@ -20,17 +20,18 @@ class Rounds:
 
     Args:
         first: The batch of the first round, counted from 0.
-        every_n_steps: The interval. A long one is stretched until the last round is a thousandth of the CPU time
-            since; whoever sets a short one wants the rounds more than the speed.
+        every_n_steps: The interval.
 
     Attributes:
         batches: How many it was asked about.
+        affordable: Whether the present round may do all its work. At a long interval, the last that did must be at
+            most a thousandth of the CPU time since; whoever sets a short one wants the rounds more than the speed.
         recompiled: Whether a function was compiled in a hooked batch, which the hooks may have caused.
     """
 
     def __init__(self, first: int, every_n_steps: int) -> None:
         self.batches = 0
-        self.recompiled = False
+        self.recompiled, self.affordable = False, True
         self._opening = (first, _SECOND_LOOK)
         self._every_n_steps, self._thrifty = every_n_steps, every_n_steps >= _LONG_INTERVAL
         self._next_step = 0
@@ -43,9 +44,10 @@ class Rounds:
             return False
         self._next_step = (step // self._every_n_steps + 1) * self._every_n_steps
         now = time.process_time()
-        if batch not in self._opening and self._thrifty and self._seconds > _MAX_SHARE * (now - self._began):
-            return False
-        self._began, self._seconds = now, 0.0
+        earned = self._seconds <= _MAX_SHARE * (now - self._began)
+        self.affordable = earned or batch in self._opening or not self._thrifty
+        if self.affordable:
+            self._began, self._seconds = now, 0.0
         return True
 
     def sleeps_until(self) -> int:

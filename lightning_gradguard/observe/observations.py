@@ -56,7 +56,7 @@ class Run:
         drops_non_finite_updates: Set by a check: keep NaN and Inf out of the weights and buffers.
         watches_leftovers: Set by a check: fill ``Window.survivals``.
         inspects_next_update: Set by a check: ``Window.applied`` is to cover the next optimizer step.
-        alarming_norm: Set by a check: a larger gradient is told even to checks that sleep.
+        alarming_norm: Set by ``GradientScale`` alone: a larger gradient is told even to checks that sleep.
         can_trace: Whether requests for traces are served.
         can_replay: Whether a batch may be run again to trace it.
     """

@@ -44,14 +44,13 @@ class Ranks:
         connected: There are several, and they can exchange objects.
         parted: The others may be gone, or stuck in a collective of their own, so none of ours may begin.
         stranded: This rank is about to crash, and some other is not.
-        ending: Names the event that is about to end both this rank and the first, if one is known.
     """
 
     def __init__(self, trainer: Trainer) -> None:
         self.rank, self.count = trainer.global_rank, trainer.world_size
         self.connected = self.count > 1 and distributed.is_available() and distributed.is_initialized()
         self.parted = self.stranded = False
-        self.ending = ""
+        self._ending: tuple[str, list[int]] | None = None
         self._joined = self.connected
         self._device = trainer.strategy.root_device
 
@@ -80,7 +79,7 @@ class Ranks:
         """
         keys = [f"gradguard/{event}/{rank}" for rank in range(self.count)]
         met = self._await(keys, own=keys[self.rank]) or [self.rank]
-        self.stranded, self.ending = len(met) < self.count, event if 0 in met else ""
+        self.stranded, self._ending = len(met) < self.count, (event, met) if 0 in met else None
         return met, met[0] == self.rank
 
     def wait_until_told(self, event: str, teller: bool) -> None:
@@ -90,9 +89,20 @@ class Ranks:
 
     def leave(self) -> None:
         """The launcher stops all ranks when one exits, so the others wait for the first to finish its reports."""
-        if self.ending:
-            key = f"gradguard/{self.ending}/reported"
-            self._await([key], own=key if self.rank == 0 else None, seconds=_WAIT_FOR_REPORTS)
+        if self._ending is None:
+            return
+        event, ranks = self._ending
+        reported, gone = f"gradguard/{event}/reported", {rank: f"gradguard/{event}/gone/{rank}" for rank in ranks[1:]}
+        if self.rank == 0:
+            # The store ends with this rank, and torch prints a stack trace on any other that is still asking it.
+            self._await(list(gone.values()), own=reported)
+        else:
+            self._await([reported], own=None, seconds=_WAIT_FOR_REPORTS)
+            self._await([], own=gone[self.rank])
+
+    def end_together(self, event: str) -> None:
+        """Note that all ranks are about to raise."""
+        self._ending = event, list(range(self.count))
 
     def _await(self, keys: list[str], own: str | None, seconds: float = _WAIT_FOR_OTHERS) -> list[int]:
         """Set one key, wait a little for all, and say which are there."""
@@ -102,8 +112,8 @@ class Ranks:
                 if own is not None:
                     store.set(own, "1")
                 deadline = time.monotonic() + seconds
-                while not store.check(keys) and time.monotonic() < deadline:
-                    time.sleep(0.05)
+                while keys and not store.check(keys) and time.monotonic() < deadline:
+                    time.sleep(0.01)
                 return [index for index, key in enumerate(keys) if store.check([key])]
         return []
 

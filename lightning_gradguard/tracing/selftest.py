@@ -7,6 +7,7 @@ from functools import cache
 import torch
 from torch import nn
 
+from lightning_gradguard.interruptions import pass_on_interruption
 from lightning_gradguard.tracing.mode import recording
 from lightning_gradguard.tracing.recorder import Recorder
 
@@ -31,5 +32,6 @@ def why_tracing_fails() -> str:
         if (loss.real, loss.flow) != (trace.mask(["used"]), trace.mask(tensors)) or len(trace.values) != count:
             return "a test trace gave a wrong result"
     except Exception as error:
+        pass_on_interruption(error)
         return f"a test trace raised {error!r}"
     return ""

@@ -154,7 +154,7 @@ def test_training_is_bit_identical_with_probes(precision, modules):
         L.seed_everything(0, verbose=False)
         model = Classifier()
         model.encoder.extend([nn.BatchNorm1d(16), nn.Dropout(), Logs(model), Apply(Cube.apply, 1)])
-        return fingerprint(fit(model, *callbacks, steps=6, precision=precision))
+        return fingerprint(fit(model, *callbacks, steps=20, precision=precision))
 
     check = GradCheck(modules=modules, every_n_steps=2)
     assert run(check) == run()
@@ -245,6 +245,12 @@ def test_the_other_submodules_take_turns_the_users_own_first():
     check = watch(Recorded(every_n_steps=2), with_activation(Apply(torch.sin)), steps=12)
     names = ["encoder.2", "encoder", "encoder.0", "encoder.1", "head", "encoder.2"]
     assert check.results == [(2 * turn + 1, name, "passed") for turn, name in enumerate(names)]
+
+
+def test_of_torchs_own_layers_the_smallest_go_first():
+    check = GradCheck()
+    fit(Classifier(), check, steps=3)
+    assert verdicts(check) == {"head": "passed"}
 
 
 def test_a_large_submodule_is_passed_over_with_the_reason():

@@ -5,7 +5,7 @@ import torch
 from kit import Classifier, alerts, events, fit, marked_line, only, with_scaler
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from lightning_gradguard import Check, GradCheck, GradGuard, GradientHistograms
+from lightning_gradguard import Check, GradCheck, GradGuard, GradientHistograms, GradientScale
 
 LATE = 213
 
@@ -63,8 +63,15 @@ def test_rounds_and_histograms_keep_their_times(accumulate):
     assert [event.step for event in written] == [0, 10, 20, 40, 80, 111, 222]
 
 
-def test_a_check_of_ones_own_is_called_on_every_step():
-    class Counts(Check):
+def test_a_new_function_does_not_wait_until_a_round_is_affordable():
+    guard = GradGuard()
+    fit(LateFunction(), guard, steps=1005)
+    assert only(alerts(guard)).step == 1001
+
+
+@pytest.mark.parametrize("base", [Check, GradientScale])
+def test_a_check_of_ones_own_is_called_on_every_step(base):
+    class Counts(base):
         def after_backward(self, backward):
             steps.append(backward.batch.step)
 

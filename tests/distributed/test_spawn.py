@@ -8,7 +8,7 @@ from distributed.pair import succeed
 from distributed.subjects import ReadsInWorkers
 from kit import ENCODER, QUIET, Classifier, ForgottenEncoder, alerts, classification, marked_line, only
 
-from lightning_gradguard import Check, GradGuard, StaleWeights
+from lightning_gradguard import Check, GradGuard, StaleWeights, Symptom
 
 
 def parent(strategy, callback, *kinds):
@@ -50,6 +50,7 @@ def test_they_reach_it_when_the_workers_raise():
     assert "GradGuardError" in error
     assert only(findings).code == "stale-weights"
     assert outcome.printed.count("GradGuard: 1 error") == 1
+    assert "TCPStore" not in outcome.printed
 
 
 class RaisesOnNaN(Classifier):
@@ -62,8 +63,27 @@ def test_the_reason_why_the_workers_crash_reaches_it():
     outcome = as_parent("ddp_fork", GradGuard(extra_checks=[SlowLastLook()]), RaisesOnNaN)
     error, (findings, _) = outcome.value
     assert outcome.printed.count("GradGuard: 1 error") == 1
+    assert "TCPStore" not in outcome.printed
     assert "invalid values" in error
     assert only(findings).location.line == marked_line(RaisesOnNaN)
+
+
+class CutInTheLastBatch(Classifier):
+    def forward(self, x):
+        return self.head(self.encoder(x).detach()) if self.global_step == 59 else super().forward(x)
+
+
+class LastWord(Check):
+    codes = ("last-word",)
+
+    def examine(self, window):
+        return [Symptom(code="last-word", severity="error", message="it is over")] * (window.step == 59)
+
+
+def test_stop_raises_nothing_when_all_ranks_meet_a_fault_that_ddp_has_no_time_to_notice():
+    guard = GradGuard(action="stop", extra_checks=[LastWord()])
+    findings, _ = only(as_parent("ddp_fork", guard, CutInTheLastBatch).value)
+    assert {finding.code for finding in findings} == {"no-gradient", "last-word"}
 
 
 def test_a_healthy_fit_replaces_the_findings_of_the_one_before():
