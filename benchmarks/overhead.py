@@ -156,9 +156,7 @@ def measure(workload: Workload, monitors: list[str], turn: int) -> dict[str, Acc
 def report(name: str, workload: Workload, accounts: dict[str, Account]) -> None:
     bare, opening, cycle = accounts["bare"], slice(workload.opening), slice(workload.opening, None)
     print(f"\n{name}: {1000 * bare.cpu[cycle].mean():.2f} ms a step, steps {workload.opening} to {workload.steps}")
-    print(
-        f"{'':<16}{'CPU time':>9}{'median step':>13}{'wall time':>11}{'opening':>11}{'memory':>9}{'events':>11}{'probed':>8}"
-    )
+    print(" " * 16, "CPU time  median step  wall time    opening   memory     events  probed")
     for monitor, run in accounts.items():
         print(
             f"{monitor:<16}{run.cpu[cycle].sum() / bare.cpu[cycle].sum():>9.3f}"

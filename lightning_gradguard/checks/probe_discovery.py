@@ -156,17 +156,20 @@ class Discovery:
 
 def _in_order(modules: dict[str, nn.Module], max_elements: int) -> list[str]:
     """The user's own classes first, then one of each other class, and last those that can give no verdict."""
-    ranks: dict[str, tuple[bool, bool, bool, float]] = {}
+    ranks: dict[str, tuple[bool, bool, bool]] = {}
     kinds: set[type] = set()
-    for name, module in modules.items():
+    for name, module in sorted(modules.items(), key=lambda named: _reluctance(named[1])):
         if name and not isinstance(module, Metric):
-            kind, weights = type(module), _weights(module)
+            kind = type(module)
             padded = any(getattr(part, "padding_idx", None) is not None for part in module.modules())
-            # There is little to find in torch's own layers, and a large probe slows later steps by scattering the heap.
-            cost = (weights or math.inf) if kind.__module__.startswith("torch.") else 0
-            ranks[name] = padded or weights > max_elements, not is_users_class(kind), kind in kinds, cost
+            ranks[name] = padded or _weights(module) > max_elements, not is_users_class(kind), kind in kinds
             kinds.add(kind)
     return sorted(ranks, key=ranks.__getitem__)
+
+
+def _reluctance(module: nn.Module) -> float:
+    """There is little to find in torch's own layers, and a large probe slows later steps by scattering the heap."""
+    return (_weights(module) or math.inf) if type(module).__module__.startswith("torch.") else 0
 
 
 def _weights(module: nn.Module) -> int:
