@@ -241,16 +241,10 @@ def test_every_caller_of_a_function_gets_its_turn():
     assert (finding.subjects, finding.step) == (("encoder.6",), 5)
 
 
-def test_the_other_submodules_take_turns_the_users_own_first():
+def test_the_other_submodules_take_turns_the_users_own_first_and_then_the_smallest():
     check = watch(Recorded(every_n_steps=2), with_activation(Apply(torch.sin)), steps=12)
-    names = ["encoder.2", "encoder", "encoder.0", "encoder.1", "head", "encoder.2"]
+    names = ["encoder.2", "head", "encoder", "encoder.1", "encoder.0", "encoder.2"]
     assert check.results == [(2 * turn + 1, name, "passed") for turn, name in enumerate(names)]
-
-
-def test_of_torchs_own_layers_the_smallest_go_first():
-    check = GradCheck()
-    fit(Classifier(), check, steps=3)
-    assert verdicts(check) == {"head": "passed"}
 
 
 def test_a_large_submodule_is_passed_over_with_the_reason():
@@ -282,7 +276,7 @@ def halved_by_hook(x):
     "function", [Reverse.apply, function_with(torch.sign, lambda x, grad: grad).apply, halved_by_hook]
 )
 def test_a_surrogate_and_its_parent_are_inconclusive(function):
-    check = watch(GradCheck(every_n_steps=2), with_activation(Apply(function)), steps=4)
+    check = watch(GradCheck(every_n_steps=2), with_activation(Apply(function)), steps=6)
     assert (check.findings, verdicts(check)["encoder.2"], verdicts(check)["encoder"]) == ([], *["inconclusive"] * 2)
 
 
