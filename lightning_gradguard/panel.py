@@ -59,7 +59,7 @@ class Panel:
             able = (check for check in self.checks if check._defines(method) and name_of(check) not in self._off)
             self._methods[method] = [(name_of(check), getattr(check, method)) for check in able]
         signals: list[Signal] = []
-        vars(self).pop("sleeps_until", None)
+        vars(self).pop("wakes_at", None)  # any call may change it
         for name, function in self._methods[method]:
             try:
                 if said := function(*arguments):
@@ -69,7 +69,7 @@ class Panel:
         return signals
 
     @cached_property
-    def sleeps_until(self) -> float:
+    def wakes_at(self) -> float:
         """The first step on which any check wants to be called for each batch."""
         with tolerating():
             return min((c._wakes_at() for c in self.checks if name_of(c) not in self._off), default=math.inf)

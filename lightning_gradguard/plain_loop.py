@@ -13,7 +13,7 @@ from lightning_gradguard import ignore as ignoring
 from lightning_gradguard.checks import gradient_symptoms as say
 from lightning_gradguard.checks.births import account_of, symptom_of
 from lightning_gradguard.checks.excuses import cancelled_biases, matrices
-from lightning_gradguard.checks.hidden_cuts import hidden_cuts
+from lightning_gradguard.checks.hidden_cuts import cut_terms, cut_uses
 from lightning_gradguard.checks.missing_gradients import TINY
 from lightning_gradguard.diagnosis import Diagnosis
 from lightning_gradguard.findings import CODES, Finding
@@ -111,7 +111,8 @@ def _symptoms(trace: Trace, model: nn.Module, parameters: Parameters, norms: Flo
     if trace.error is not None:
         yield untraced(trace.error)
     else:
-        yield from hidden_cuts(trace, parameters.select(norms != FROZEN))
+        trainable = trace.mask(parameters.select(norms != FROZEN))
+        yield from (*cut_terms(trace, trainable), *cut_uses(trace, trainable))
         suspects, deciding = missing.copy(), missing | matrices(parameters)
         bits = trace.mask(parameters.select(suspects)), trace.mask(parameters.select(tiny))
         for cause in find_causes(trace, Run(model).modules(), *bits):

@@ -83,7 +83,7 @@ class Session:
             self._setting_up.enter_context(self._origins.watching())
 
     def begin_batch(self, trainer: Trainer, data: Any, index: int) -> None:
-        self._schedule.advance(trainer, self._panel.sleeps_until if self._started else 0)
+        self._schedule.advance(trainer, self._panel.wakes_at if self._started else 0)
         self._casebook.batches += 1
         if not self._started:
             self.release()

@@ -135,6 +135,24 @@ def test_small_gradients_of_queries_and_keys_that_adam_follows_are_quiet():
     assert max(module.shares) < 1e-5
 
 
+@pytest.mark.parametrize("bypassed", [True, False])
+def test_on_a_plateau_a_small_gradient_that_adam_follows_is_a_fault_only_if_none_gets_past(bypassed):
+    class Deep(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.branch = nn.Sequential(*(layer for _ in range(8) for layer in (nn.Linear(16, 16), nn.Sigmoid())))
+
+        def forward(self, x):
+            hidden = self.encoder(x)
+            return self.head(self.branch(hidden) + hidden if bypassed else self.branch(hidden))
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), lr=1e-5, eps=1e-16)
+
+    codes = [finding.code for finding in alerts(watch(GradientScale(), Deep(), steps=90))]
+    assert codes == ([] if bypassed else ["vanishing-gradient"])
+
+
 class Recurrence(Classifier):
     """As in Mamba, the decay has a small gradient, to which the first state of zeros adds nothing."""
 

@@ -89,6 +89,8 @@ ARCHITECTURES: dict[str, tuple[str, dict[str, Any], Callable[[], Fields]]] = {
     "bloom": ("BloomForCausalLM", {**TOKENS, "hidden_size": 16, "n_layer": 2, "n_head": 2}, counting),
     "t5": ("T5ForConditionalGeneration", T5, counting),
     "bart": ("BartForConditionalGeneration", {**BART, "max_position_embeddings": 16}, counting),
+    "pegasus": ("PegasusForConditionalGeneration", {**BART, "max_position_embeddings": 16}, counting),
+    "marian": ("MarianMTModel", {**BART, "max_position_embeddings": 16}, counting),
     "mixtral": ("MixtralForCausalLM", {**DECODER, "num_local_experts": 4}, counting),
     "qwen2-moe": ("Qwen2MoeForCausalLM", {**DECODER, **EXPERTS, "num_experts_per_tok": 2}, counting),
     "switch": ("SwitchTransformersForConditionalGeneration", {**T5, **SWITCH, "num_experts": 4}, counting),

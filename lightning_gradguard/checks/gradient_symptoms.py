@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from lightning_gradguard import names
 from lightning_gradguard.findings import Location, Severity
 from lightning_gradguard.signals import Symptom
 from lightning_gradguard.source.frames import origin_of
@@ -86,12 +85,18 @@ def all_frozen(location: Location | None = None, notes: Sequence[str] = ()) -> S
     )
 
 
-def cut_use(cause: Cause, subjects: Sequence[str], modules: Sequence[str]) -> Symptom:
-    """The parameters do learn something, so this is never an error."""
-    through = names.listing([module or "forward" for module in modules])
-    note = f"no gradient comes through {through}; the one that arrives is from a tied layer or a penalty"
-    symptom = explained(cause, subjects, [note], "warning")
-    return replace(symptom, message="the gradient of {subjects} is cut off in one of {its|their} uses")
+def only_penalised(cause: Cause, subjects: Sequence[str]) -> Symptom:
+    message = "{subjects} {gets|get} no gradient from the data, only from a penalty on the weights"
+    return replace(explained(cause, subjects, severity="warning"), message=message)
+
+
+def cut_lookup(cause: Cause, subjects: Sequence[str], others_alive: bool) -> Symptom:
+    """Where two networks share a table, one of them is often meant to leave it alone."""
+    if others_alive:
+        message = "{subjects} {gets|get} no gradient from one of {its|their} lookups"
+    else:
+        message = "{subjects} {gets|get} no gradient as an embedding, only from the layer that is tied to {it|them}"
+    return replace(explained(cause, subjects, severity="info" if others_alive else "warning"), message=message)
 
 
 def detached_term(cause: Cause, subjects: Sequence[str]) -> Symptom:

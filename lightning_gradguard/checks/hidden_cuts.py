@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator
 
 from lightning_gradguard.checks import gradient_symptoms as say
 from lightning_gradguard.observe.observations import Window
@@ -10,7 +11,7 @@ from lightning_gradguard.signals import Recovery, Signal, Symptom
 from lightning_gradguard.tracing.causes import reached
 from lightning_gradguard.tracing.cuts import causes_of_cuts
 from lightning_gradguard.tracing.record import Trace
-from lightning_gradguard.tracing.reuse import cut_uses
+from lightning_gradguard.tracing.reuse import cut_lookups, cuts_under_penalty
 from lightning_gradguard.tracing.terms import detached_terms
 
 # No gradient shows such a cut, so only a trace can find one that is added late.
@@ -19,51 +20,74 @@ _SECOND_LOOK = 105
 
 
 class HiddenCuts:
-    """Reports what two traces in a row show.
+    """Reports what a later trace confirms.
+
+    Args:
+        patience: For how many steps one use of a weight may be cut off, as when it is frozen at the start.
 
     Attributes:
-        cut_off: The parameters that were last seen without a part of their gradient.
+        cut_off: The parameters that were last reported to lack a part of their gradient.
     """
 
-    def __init__(self) -> None:
-        self._seen: set[object] = set()
+    def __init__(self, patience: int) -> None:
         self.cut_off: set[str] = set()
-        self._last_request: int | None = None
+        self._patience = patience
+        self._confirmed_from: dict[object, int] = {}
+        self._next_look: float = math.inf
+        self._next_routine: int | None = None
 
     def examine(self, window: Window) -> Iterator[Signal]:
-        for trace in (trace for trace in window.traces if trace.passes):
-            found = [*hidden_cuts(trace, window.parameters.select(window.held)), *_cuts_on_this_rank(trace, window)]
-            symptoms = {symptom.location: symptom for symptom in found}
-            yield from (symptom for location, symptom in symptoms.items() if location in self._seen)
-            if symptoms.keys() - self._seen:
-                window.run.request_trace()
-            yield from self._recoveries(trace, found)
-            self._seen = set(symptoms)
-        if self._last_request is None:
-            self._last_request = window.step + _SECOND_LOOK - _TRACE_INTERVAL
-        elif window.step - self._last_request >= _TRACE_INTERVAL:
-            self._last_request = window.step
+        for trace in window.traces:
+            if trace.passes:
+                yield from self._judge(trace, window)
+        if self._next_routine is None:
+            self._next_routine = window.step + _SECOND_LOOK
+        elif window.step >= self._next_routine:
+            self._next_routine = window.step + _TRACE_INTERVAL
+            window.run.request_trace()
+        if window.step + 1 >= self._next_look:
+            self._next_look = math.inf
             window.run.request_trace()
 
-    def _recoveries(self, trace: Trace, found: Sequence[Symptom]) -> Iterator[Recovery]:
-        if all(symptom.code != say.DETACHED_TERM for symptom in found):
+    def _judge(self, trace: Trace, window: Window) -> Iterator[Signal]:
+        trainable = trace.mask(window.parameters.select(window.held))
+        terms = list(cut_terms(trace, trainable))
+        # With several optimizers, a part may be cut off on purpose while it is another's turn.
+        uses = list(cut_uses(trace, trainable)) if len(window.optimizers) == 1 else []
+        waits = [(symptom, 1) for symptom in (*terms, *_cuts_on_this_rank(trace, window))]
+        waits += [(symptom, self._patience) for symptom in uses]
+        known = self._confirmed_from
+        self._confirmed_from = {s.location: known.get(s.location, trace.step + wait) for s, wait in waits}
+        # Under accumulation, the next batch may belong to the same step.
+        confirmed = [s for s, wait in waits if s.location in known and (wait == 1 or trace.step >= known[s.location])]
+        pending = [self._confirmed_from[symptom.location] for symptom, _ in waits if symptom not in confirmed]
+        self._next_look = min(pending, default=math.inf)
+        yield from confirmed
+        if not terms:
             yield Recovery(say.DETACHED_TERM)
-        cut_off = {name for symptom in found if symptom.code == say.NO_GRADIENT for name in symptom.subjects}
-        mended = trace.names(trace.mask(self.cut_off - cut_off) & reached(trace))
-        if mended:
+        still_cut = {name for symptom in uses for name in symptom.subjects}
+        if mended := trace.names(trace.mask(self.cut_off - still_cut) & reached(trace)):
             yield Recovery(say.NO_GRADIENT, mended)
-        self.cut_off = (self.cut_off | cut_off) - set(mended)
+        self.cut_off -= set(mended)
+        self.cut_off |= {name for symptom in uses if symptom in confirmed for name in symptom.subjects}
 
 
-def hidden_cuts(trace: Trace, trainable: Sequence[str]) -> Iterator[Symptom]:
-    """Those that one trace of one rank can show."""
-    connected, bits = reached(trace), trace.mask(trainable)
-    for cause in detached_terms(trace, bits):
+def cut_terms(trace: Trace, trainable: int) -> Iterator[Symptom]:
+    connected = reached(trace)
+    for cause in detached_terms(trace, trainable):
         # A parameter that has no other gradient gets a finding of its own for this line.
         if not cause.parameters & ~connected:
             yield say.detached_term(cause, trace.names(cause.parameters))
-    for cause, modules in cut_uses(trace, bits):
-        yield say.cut_use(cause, trace.names(cause.parameters), modules)
+
+
+def cut_uses(trace: Trace, trainable: int) -> Iterator[Symptom]:
+    penalised = 0
+    for cause in cuts_under_penalty(trace, trainable):
+        penalised |= cause.parameters
+        yield say.only_penalised(cause, trace.names(cause.parameters))
+    for cause, others_alive in cut_lookups(trace, trainable):
+        if cause.parameters & ~penalised:
+            yield say.cut_lookup(cause, trace.names(cause.parameters), others_alive)
 
 
 def _cuts_on_this_rank(trace: Trace, window: Window) -> Iterator[Symptom]:

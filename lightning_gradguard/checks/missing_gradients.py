@@ -69,7 +69,7 @@ class MissingGradients(Check):
         run.request_trace()
         self._ledger = Ledger()
         self._backwards = BackwardWatch(self.patience)
-        self._hidden = HiddenCuts()
+        self._hidden = HiddenCuts(self.patience)
         self._trace: Trace | None = None
         self._crash_step = -1
 

@@ -15,7 +15,7 @@ from lightning_gradguard.observe.observations import Mask, Window
 from lightning_gradguard.signals import Recovery, Signal, Symptom
 from lightning_gradguard.source.calls import calls_in
 from lightning_gradguard.tracing.record import Trace
-from lightning_gradguard.tracing.scale import Shrinkage, shrinkage
+from lightning_gradguard.tracing.scale import Shrinkage, shrinkage, upstream_of
 
 VANISHING = "vanishing-gradient"
 _TINY = 1e-5
@@ -95,8 +95,13 @@ class Vanishing:
         if trace is None:
             return None
         smallest_first = sorted(np.flatnonzero(due), key=lambda index: window.relative_sizes[-1, index])
+        healthy = trace.mask(window.parameters.select(window.relative_sizes[-1] > _RECOVERED))
         for index in smallest_first[:_MAX_WALKS]:
-            found = shrinkage(trace, trace.mask([window.parameters.names[index]]))
+            bit = trace.mask([window.parameters.names[index]])
+            # The gradient gets past this layer another way, and the optimizer makes up for the layer's own.
+            if not slow[index] and upstream_of(trace, bit) & healthy:
+                continue
+            found = shrinkage(trace, bit)
             if found is None or found.digits < _FEWEST_DIGITS:
                 continue
             # Attention starts out nearly uniform, and a layer that once learned may simply be done.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, median
 
 from lightning_gradguard.source.frames import Stack
 from lightning_gradguard.tracing.record import Fit, Trace, Value, ancestors
@@ -78,8 +78,10 @@ def _by_fits(fits: Sequence[tuple[Value, Fit]], level: float) -> Standing:
         # A few batches are noisy, and the level over many can tip the balance.
         ratio = (ratio + 2 * level / chances[0]) / 3
     subject, verb = "it" if is_whole_loss else "its main term", "sits at" if ratio < _WORSE else "is worse than"
+    # The labels of a single batch may be untypical.
+    typical = min((fit for _, fit in fits), key=lambda fit: abs(fit.chance - median(chances)))
     return Standing(
-        chance=f"{subject} {verb} {fit.description}" if _AT_CHANCE <= ratio < _UNRELATED else "",
+        chance=f"{subject} {verb} {typical.description}" if _AT_CHANCE <= ratio < _UNRELATED else "",
         close=all(_BETTER < fit.error / fit.chance < 1 / _BETTER for _, fit in fits) and ratio < _WORSE,
         better=ratio < _BETTER,
         ignores_input=max(fit.spread for _, fit in fits) < _CONSTANT_PREDICTION and ratio >= _BETTER,

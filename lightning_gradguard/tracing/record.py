@@ -129,7 +129,6 @@ class Trace:
     Attributes:
         deep: Magnitudes were measured too.
         bits: The bit of each parameter, by name.
-        holders: The bits of each module's own parameters.
         calls: Where each module that ran was first seen running.
         erasures: In a deep trace, where gradients were cleared or zeroed after a backward pass.
         overwrites: In a deep trace, where parameters were written to, other than by an optimizer.
@@ -142,7 +141,6 @@ class Trace:
     step: int
     deep: bool
     bits: dict[str, int]
-    holders: dict[str, int] = field(default_factory=dict)
     values: list[Value] = field(default_factory=list)
     passes: list[Pass] = field(default_factory=list)
     calls: dict[str, Stack] = field(default_factory=dict)

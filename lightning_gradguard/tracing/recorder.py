@@ -62,9 +62,6 @@ class Recorder:
         self._model = model
         self._parameters = list(parameters.values())
         self._bits = {id(tensor): self.trace.bits[name] for name, tensor in parameters.items()}
-        for module in model.modules():
-            own = {self._bits.get(id(tensor), 0) for tensor in module.parameters(recurse=False)}
-            self.trace.holders[self.module_names[id(module)]] = sum(own)
         self._state = {id(tensor) for tensor in (*self._parameters, *model.buffers())}
         self._graph = Graph(lambda tensor: self._bits.get(id(tensor), 0))
         self._values: _ByIdentity[Value] = _ByIdentity()

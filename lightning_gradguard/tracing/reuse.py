@@ -1,50 +1,61 @@
-"""Finds a cut behind a layer whose weights still get a gradient, from a layer tied to it or from a penalty."""
+"""Finds a cut behind weights that still get a gradient, from a penalty or from a layer that is tied to them.
+
+Many correct recipes stop the gradient in one use of a weight, so only these two narrow kinds are looked for.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
 from lightning_gradguard.tracing.cause import Cause
 from lightning_gradguard.tracing.causes import reached
-from lightning_gradguard.tracing.cuts import blame, find_cuts
-from lightning_gradguard.tracing.record import Trace, Value
+from lightning_gradguard.tracing.cuts import Cut, blame, find_cuts
+from lightning_gradguard.tracing.record import BATCH, Trace, Value
+from lightning_gradguard.tracing.terms import Terms
 
 
-@dataclass(frozen=True)
-class Use:
-    """An operation in which a module applies some of its own parameters to an input."""
+def cuts_under_penalty(trace: Trace, trainable: int) -> Iterator[Cause]:
+    """Cuts of parameters whose whole gradient comes from terms of the loss that do not depend on the batch."""
+    terms = [term for backward in trace.passes for term in Terms(backward.loss).graded if term.flow & BATCH]
+    wanted = trainable & reached(trace)
+    for term in terms:
+        wanted &= ~term.real
+    return _causes(trace, terms, wanted, trainable, _live(trace)) if wanted else iter(())
 
-    value: Value
-    module: str
-    parameters: int
 
+def cut_lookups(trace: Trace, trainable: int) -> Iterator[tuple[Cause, bool]]:
+    """Cuts between a tied embedding of the batch and the layers that learn; and whether other lookups have a gradient.
 
-def cut_uses(trace: Trace, trainable: int) -> Iterator[tuple[Cause, list[str]]]:
-    """Each line that cuts all uses of some modules off the loss, with those modules.
-
-    The value must go on into a layer that learns. One that goes straight to the loss is a target.
+    A lookup that goes straight to the loss is a target, and one at indices that the model chose is a codebook's.
     """
-    connected, live = reached(trace), _live(trace)
-    uses = [] if trace.opaque else _dead_uses(trace, live, trainable & connected)
-    wanted = 0
-    for use in uses:
-        wanted |= use.parameters
-    wanted &= ~_behind_frozen_layers(trace, live)
-    if not wanted:
-        return
-    layers = [value for value in trace.values if value in live and any(s.state and s.real for s in value.inputs)]
-    fed = [source for layer in layers for source in layer.inputs if not source.state]
-    used = {use.value for use in uses}
-    cuts = [
-        cut
-        for cut in find_cuts(trace, fed, wanted | (trainable & ~connected))
-        if cut.smooth and (cut.source not in live or cut.value in used)
-    ]
-    for cause in blame(cuts, [backward.loss for backward in trace.passes]):
-        # A parameter that has no other gradient gets a finding of its own for this line.
-        if not cause.parameters & ~connected:
-            yield cause, list(dict.fromkeys(use.module for use in uses if use.parameters & cause.parameters))
+    lookups = [value for value in trace.values if value.name == "embedding" and len(value.inputs) == 2]
+    live = _live(trace) if lookups else set()
+    wanted = alive = 0
+    for lookup in lookups:
+        indices, table = sorted(lookup.inputs, key=lambda value: value.smooth)
+        if lookup in live:
+            alive |= lookup.real
+        elif table.state and indices.flow == BATCH:
+            wanted |= table.real & trainable & reached(trace)
+    if wanted and (wanted := wanted & ~_passing_frozen_layers(trace, live)):
+        layers = [value for value in trace.values if value in live and any(s.state and s.real for s in value.inputs)]
+        fed = [source for layer in layers for source in layer.inputs if not source.state]
+        for cause in _causes(trace, fed, wanted, trainable, live):
+            yield cause, bool(cause.parameters & alive)
+
+
+def _causes(trace: Trace, starts: Sequence[Value], wanted: int, trainable: int, live: set[Value]) -> Iterator[Cause]:
+    connected = reached(trace)
+    cuts = [] if trace.opaque else find_cuts(trace, starts, wanted | (trainable & ~connected))
+    cuts = [cut for cut in cuts if cut.smooth and not _stops_a_copy(cut, live)]
+    # A parameter that has no other gradient gets a finding of its own for this line.
+    causes = blame(cuts, [backward.loss for backward in trace.passes])
+    return (cause for cause in causes if not cause.parameters & ~connected)
+
+
+def _stops_a_copy(cut: Cut, live: set[Value]) -> bool:
+    """The value has a gradient another way, or an addend of it has, as in a straight-through estimator."""
+    return any(value in live and not value.state for value in Terms(cut.source).members)
 
 
 def _live(trace: Trace) -> set[Value]:
@@ -58,25 +69,11 @@ def _live(trace: Trace) -> set[Value]:
     return live
 
 
-def _dead_uses(trace: Trace, live: set[Value], wanted: int) -> list[Use]:
-    """The uses of parameters by modules that never use them with a gradient."""
-    uses: list[Use] = []
-    alive: dict[str, int] = {}
-    for value in trace.values:
-        module = value.site.module
-        if module is None or not (held := trace.holders.get(module, 0) & wanted):
-            continue
-        bits = sum({source.real for source in value.inputs if source.state and source.real & held})
-        if value in live:
-            alive[module] = alive.get(module, 0) | bits & value.real
-        if bits and not all(source.state for source in value.inputs):
-            uses.append(Use(value, module, bits))
-    dead = (Use(use.value, use.module, use.parameters & ~alive.get(use.module, 0)) for use in uses)
-    return [use for use in dead if use.parameters]
+def _passing_frozen_layers(trace: Trace, live: set[Value]) -> int:
+    """The parameters whose results go through a frozen layer without a gradient, as is meant for a frozen encoder.
 
-
-def _behind_frozen_layers(trace: Trace, live: set[Value]) -> int:
-    """A frozen part is meant to run without a gradient. A table of positions, which is only added, is no such part."""
+    A frozen table of positions is only added, and is no layer.
+    """
     bits = 0
     for value in trace.values:
         if value not in live and value.name.rstrip("_") != "add" and any(source.frozen for source in value.inputs):

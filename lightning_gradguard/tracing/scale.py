@@ -54,6 +54,16 @@ def shrinkage(trace: Trace, parameter: int) -> Shrinkage | None:
     return None
 
 
+def upstream_of(trace: Trace, parameter: int) -> int:
+    """The other parameters that feed the operations which use a parameter."""
+    bits = 0
+    for value in trace.values:
+        if any(source.state and source.real == parameter for source in value.inputs):
+            for source in value.inputs:
+                bits |= 0 if source.state else source.real
+    return bits & ~parameter
+
+
 def first_large_input(trace: Trace, limit: float) -> tuple[Value, Value] | None:
     """The first layer that is fed values above a limit, and those values."""
     for value in trace.values:

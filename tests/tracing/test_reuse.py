@@ -4,7 +4,7 @@ import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
-from kit import Classifier, alerts, fit, loader, marked_line, only
+from kit import ENCODER, Classifier, alerts, fit, loader, marked_line, only
 from torch import nn
 
 from lightning_gradguard import GradGuard, explain
@@ -67,12 +67,13 @@ class FixedPositions(Detached):
 @pytest.mark.parametrize("kind", [Detached, WithoutGrad, ThroughNumpy, TiedByHand, FixedPositions])
 def test_a_cut_behind_a_tied_embedding_is_named(kind):
     model, guard = kind(), GradGuard()
-    fit(model, guard, data=tokens())
-    explained = explain(model, lambda: model.training_step(next(iter(tokens())), 0))
+    fit(model, guard, data=tokens(), steps=70)
+    batch = next(iter(tokens()))
+    explained = explain(model, lambda: model.training_step(batch, 0))
     for finding in only(alerts(guard)), only(explained):
         assert (finding.code, finding.severity, finding.subjects) == ("no-gradient", "warning", ("embed.weight",))
         assert finding.location.line == marked_line(kind.embedded)
-        assert any("through `embed`" in note for note in finding.notes)
+        assert "only from the layer that is tied to it" in finding.message
         assert ("probably" in finding.label) == (kind is ThroughNumpy)
         assert finding.resolved_step is None
 
@@ -85,11 +86,15 @@ class Penalised(Classifier):
         return super().loss(batch) + 1e-4 * sum(weight.square().sum() for weight in self.parameters())
 
 
-def test_a_weight_penalty_does_not_hide_a_cut():
-    guard = GradGuard()
-    fit(Penalised(), guard)
+@pytest.mark.parametrize("frozen", [(), ("head.weight",), ("head.weight", "encoder.0.bias")])
+def test_a_weight_penalty_does_not_hide_a_cut(frozen):
+    model, guard = Penalised(), GradGuard(constant_loss=False)
+    for name in frozen:
+        model.get_parameter(name).requires_grad_(False)
+    fit(model, guard, steps=70)
     finding = only(alerts(guard))
-    assert (finding.code, finding.subjects) == ("no-gradient", ("encoder.0.weight", "encoder.0.bias"))
+    assert (finding.code, set(finding.subjects)) == ("no-gradient", set(ENCODER) - set(frozen))
+    assert "only from a penalty" in finding.message
     assert finding.location.line == marked_line(Penalised)
 
 
@@ -110,9 +115,9 @@ def test_a_line_that_also_cuts_other_layers_is_one_error():
 
 
 def test_it_is_resolved_when_a_resumed_run_has_mended_it():
-    fit(Detached(), GradGuard(), data=tokens(), steps=20).save_checkpoint("cut.ckpt")
+    fit(Detached(), GradGuard(), data=tokens(), steps=70).save_checkpoint("cut.ckpt")
     guard = GradGuard()
-    trainer = L.Trainer(max_steps=40, callbacks=[guard], logger=False, enable_checkpointing=False, accelerator="cpu")
+    trainer = L.Trainer(max_steps=80, callbacks=[guard], logger=False, enable_checkpointing=False, accelerator="cpu")
     trainer.fit(Tied(), tokens(), ckpt_path="cut.ckpt")
     assert only(alerts(guard)).resolved_step is not None
 
@@ -120,6 +125,23 @@ def test_it_is_resolved_when_a_resumed_run_has_mended_it():
 class TwoViews(Tied):
     def embedded(self, x):
         return self.embed(x) + self.embed(x.flip(1)).detach()
+
+
+class SecondNetwork(Tied):
+    def __init__(self):
+        super().__init__()
+        self.second = nn.Linear(8, 8)
+
+    def embedded(self, x):
+        return self.embed(x) + self.second(self.embed(x.flip(1)).detach())  # here
+
+
+def test_a_cut_in_one_of_two_lookups_is_info():
+    guard = GradGuard()
+    fit(SecondNetwork(), guard, data=tokens(), steps=70)
+    finding = only(guard.findings)
+    assert (finding.code, finding.severity) == ("no-gradient", "info")
+    assert finding.location.line == marked_line(SecondNetwork)
 
 
 class Targets(Tied):
@@ -161,8 +183,40 @@ class StraightThrough(Tied):
         return hidden + (hidden.round() - hidden).detach()
 
 
-@pytest.mark.parametrize("kind", [Tied, TwoViews, Targets, PseudoLabels, FrozenEncoder, StraightThrough])
+class Codebook(Tied):
+    def __init__(self):
+        super().__init__()
+        self.codes = nn.Embedding(6, 8)
+
+    def training_step(self, batch, batch_idx):
+        hidden = self.embed(batch[0])
+        chosen = torch.cdist(hidden, self.codes.weight[None]).argmin(-1)
+        logits = self.logits(hidden + (self.codes(chosen) - hidden).detach())
+        commitment = F.mse_loss(self.codes.weight[chosen], hidden.detach())
+        return F.cross_entropy(logits.flatten(0, 1), batch[1].flatten()) + commitment
+
+
+class FrozenAtFirst(Tied):
+    def embedded(self, x):
+        with torch.set_grad_enabled(self.global_step >= 20):
+            return self.embed(x)
+
+
+class TiedActor(Tied):
+    def __init__(self):
+        super().__init__()
+        self.copy, self.actor = nn.Linear(8, 8), nn.Linear(8, 1)
+        self.copy.weight, self.copy.bias = self.body.weight, self.body.bias
+
+    def training_step(self, batch, batch_idx):
+        action = self.actor(self.copy(self.embed(batch[0])).detach())
+        return super().training_step(batch, batch_idx) + (action - 1).square().mean()
+
+
+@pytest.mark.parametrize(
+    "kind", [Tied, TwoViews, Targets, PseudoLabels, FrozenEncoder, StraightThrough, Codebook, FrozenAtFirst, TiedActor]
+)
 def test_correct_recipes_are_silent(kind):
     guard = GradGuard()
-    fit(kind(), guard, data=tokens(), steps=20)
+    fit(kind(), guard, data=tokens(), steps=70)
     assert not alerts(guard)
