@@ -87,7 +87,7 @@ class Workload:
 
 WORKLOADS = {
     "mlp": Workload(lambda: (Learner(mlp()), features()), cycle=4000),
-    "transformer-2x16": Workload(lambda: (Learner(Transformer()), texts(2, 16)), cycle=3000),
+    "transformer-2x16": Workload(lambda: (Learner(Transformer()), texts(2, 16)), cycle=2000),
     "transformer-16x64": Workload(lambda: (Learner(Transformer()), texts(16, 64))),
     # Steps 10 to 110 hold four sets of histograms and a round of probes: more than any later thousand.
     "distilgpt2": Workload(lambda: (Learner(distilgpt2(), 5e-5), texts(2, 64)), opening=10, cycle=100),
