@@ -21,10 +21,12 @@ class Tied(L.LightningModule):
         return self.embed(x)
 
     def logits(self, hidden):
-        return self.head(self.body(hidden + self.positions).tanh())
+        hidden = self.body(hidden + self.positions)
+        return self.head(hidden.tanh())
 
     def training_step(self, batch, batch_idx):
-        return F.cross_entropy(self.logits(self.embedded(batch[0])).flatten(0, 1), batch[1].flatten())
+        logits = self.logits(self.embedded(batch[0]))
+        return F.cross_entropy(logits.flatten(0, 1), batch[1].flatten())
 
     def configure_optimizers(self):
         return torch.optim.Adam([weight for weight in self.parameters() if weight.requires_grad], lr=1e-2)
