@@ -34,7 +34,7 @@ class Relay:
         rest = [signal for signal in signals if not isinstance(signal, Histogram)]
         rest += self._reporter.histograms(step, histograms)
         if self._ranks.connected:
-            self.outbox += [(step, signal) for signal in rest]
+            self.post(step, rest)
         elif rest:
             self.say(self._casebook.hear(rest, step))
 

@@ -91,6 +91,11 @@ class Value:
     fit: Fit | None = None
     hooked_at: Stack = ()
 
+    @property
+    def applies_weights(self) -> bool:
+        """Whether a trainable parameter is an operand, as in a layer."""
+        return any(source.state and source.real for source in self.inputs)
+
 
 @dataclass(slots=True, eq=False)
 class Node:

@@ -230,7 +230,7 @@ class Recorder:
             # A Function's forward runs without a graph and gets its node afterwards; that is no cut.
             for source in inputs:
                 value.real |= source.real
-        if self.trace.deep and value.flow & BATCH and any(source.state and source.real for source in inputs):
+        if self.trace.deep and value.flow & BATCH and value.applies_weights:
             value.spread = fits.spread_of(tensor)
         return value
 

@@ -38,7 +38,7 @@ def cut_lookups(trace: Trace, trainable: int) -> Iterator[tuple[Cause, bool]]:
         elif table.state and indices.flow == BATCH:
             wanted |= table.real & trainable & reached(trace)
     if wanted and (wanted := wanted & ~_passing_frozen_layers(trace, live)):
-        layers = [value for value in trace.values if value in live and any(s.state and s.real for s in value.inputs)]
+        layers = [value for value in trace.values if value in live and value.applies_weights]
         fed = [source for layer in layers for source in layer.inputs if not source.state]
         for cause in _causes(trace, fed, wanted, trainable, live):
             yield cause, bool(cause.parameters & alive)

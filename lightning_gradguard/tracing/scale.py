@@ -67,7 +67,7 @@ def upstream_of(trace: Trace, parameter: int) -> int:
 def first_large_input(trace: Trace, limit: float) -> tuple[Value, Value] | None:
     """The first layer that is fed values above a limit, and those values."""
     for value in trace.values:
-        if any(source.state and source.real for source in value.inputs):
+        if value.applies_weights:
             for source in value.inputs:
                 if source.smooth and source.flow & BATCH and limit < (source.largest or 0) < math.inf:
                     return value, source
