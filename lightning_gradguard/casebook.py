@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from lightning_gradguard.common.plain import from_plain, to_plain
 from lightning_gradguard.diagnosis import Diagnosis
 from lightning_gradguard.findings import SEVERITY_RANK, CheckStatus, Finding, ProbeResult
 from lightning_gradguard.ignore import IgnoreList
 from lightning_gradguard.options import Options
 from lightning_gradguard.panel import Panel, name_of
-from lightning_gradguard.plain import from_plain, to_plain
 from lightning_gradguard.reporting.report import Report
 from lightning_gradguard.reporting.reporter import Reporter
 from lightning_gradguard.results import Results

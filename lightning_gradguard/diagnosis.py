@@ -8,11 +8,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from lightning_gradguard import names
 from lightning_gradguard.advice import advice, in_library
+from lightning_gradguard.common import names
+from lightning_gradguard.common.plain import from_plain, to_plain
 from lightning_gradguard.findings import SEVERITY_RANK, Finding
 from lightning_gradguard.ignore import IgnoreList
-from lightning_gradguard.plain import from_plain, to_plain
 from lightning_gradguard.signals import Recovery, Symptom
 
 _PLACEHOLDER = re.compile(r"\{(?:subjects|(?P<one>[\w ]*)\|(?P<many>[\w ]*))\}")

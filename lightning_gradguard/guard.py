@@ -17,10 +17,10 @@ from lightning_gradguard.checks.missing_gradients import MissingGradients
 from lightning_gradguard.checks.non_finite import NonFinite
 from lightning_gradguard.checks.stale_weights import StaleWeights
 from lightning_gradguard.checks.uncleared_gradients import UnclearedGradients
+from lightning_gradguard.common.settings import SettingError, flag, one_of, positive_int
 from lightning_gradguard.findings import CODES
 from lightning_gradguard.options import Options
 from lightning_gradguard.panel import reject_duplicates
-from lightning_gradguard.settings import SettingError, flag, one_of, positive_int
 
 
 class GradGuard(SessionCallback):

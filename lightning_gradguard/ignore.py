@@ -6,9 +6,9 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from lightning_gradguard.common.names import covers
+from lightning_gradguard.common.settings import SettingError, strings, suggestion
 from lightning_gradguard.findings import CODES
-from lightning_gradguard.names import covers
-from lightning_gradguard.settings import SettingError, strings, suggestion
 from lightning_gradguard.signals import Symptom
 
 _LOOKS_LIKE_CODE = re.compile(r"[A-Za-z]+(-[A-Za-z]+)+")

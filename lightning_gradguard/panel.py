@@ -8,10 +8,10 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from lightning_gradguard.common.plain import to_plain
+from lightning_gradguard.common.settings import SettingError
 from lightning_gradguard.findings import CheckStatus, Finding
 from lightning_gradguard.interruptions import pass_on_interruption, tolerating
-from lightning_gradguard.plain import to_plain
-from lightning_gradguard.settings import SettingError
 from lightning_gradguard.signals import Signal, Symptom, failure
 
 if TYPE_CHECKING:

@@ -15,14 +15,14 @@ from lightning_gradguard.checks.births import account_of, symptom_of
 from lightning_gradguard.checks.excuses import cancelled_biases, matrices
 from lightning_gradguard.checks.hidden_cuts import cut_terms, cut_uses
 from lightning_gradguard.checks.missing_gradients import TINY
+from lightning_gradguard.common.snapshot import preserve_buffers, set_gradients_aside
 from lightning_gradguard.diagnosis import Diagnosis
 from lightning_gradguard.findings import CODES, Finding
 from lightning_gradguard.observe.numerics import gradient_norms
-from lightning_gradguard.observe.observations import FROZEN, NO_GRADIENT, Floats, Run
+from lightning_gradguard.observe.observations import FROZEN, NO_GRADIENT, Floats
 from lightning_gradguard.observe.parameters import Parameters
 from lightning_gradguard.probing.randomness import preserved_randomness
 from lightning_gradguard.signals import Symptom, untraced
-from lightning_gradguard.snapshot import preserve_buffers, set_gradients_aside
 from lightning_gradguard.tracing.causes import find_causes
 from lightning_gradguard.tracing.graph import leaves_of
 from lightning_gradguard.tracing.mode import recording
@@ -115,7 +115,7 @@ def _symptoms(trace: Trace, model: nn.Module, parameters: Parameters, norms: Flo
         yield from (*cut_terms(trace, trainable), *cut_uses(trace, trainable))
         suspects, deciding = missing.copy(), missing | matrices(parameters)
         bits = trace.mask(parameters.select(suspects)), trace.mask(parameters.select(tiny))
-        for cause in find_causes(trace, Run(model).modules(), *bits):
+        for cause in find_causes(trace, *bits):
             caused = np.isin(parameters.names, trace.names(cause.parameters))
             missing &= ~caused
             # Weights that start at zero hold back the others for one step only, unless they get no gradient either.

@@ -12,8 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from lightning_gradguard.common.plain import from_plain, to_plain
 from lightning_gradguard.findings import Finding, ProbeResult
-from lightning_gradguard.plain import from_plain, to_plain
 
 
 class Results:

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from lightning_gradguard import names
 from lightning_gradguard.action import Action
 from lightning_gradguard.casebook import Casebook
+from lightning_gradguard.common import names
+from lightning_gradguard.common.settings import SettingError
 from lightning_gradguard.consensus import Said
 from lightning_gradguard.findings import CheckStatus
 from lightning_gradguard.interruptions import pass_on_interruption
@@ -29,7 +30,6 @@ from lightning_gradguard.relay import Relay
 from lightning_gradguard.reporting.reporter import Reporter
 from lightning_gradguard.results import Results
 from lightning_gradguard.saved_state import SavedState
-from lightning_gradguard.settings import SettingError
 from lightning_gradguard.signals import failure
 from lightning_gradguard.tracing.origins import Origins
 from lightning_gradguard.tracing.selftest import why_tracing_fails

@@ -17,11 +17,11 @@ from torch.nn.parameter import is_lazy
 
 from lightning_gradguard.callback import EitherCallback
 from lightning_gradguard.checks.constant_loss import ConstantLoss
+from lightning_gradguard.common.settings import SettingError, positive_int
+from lightning_gradguard.common.snapshot import restoring
 from lightning_gradguard.findings import Finding
 from lightning_gradguard.guard import GradGuard
 from lightning_gradguard.probing.randomness import preserved_randomness
-from lightning_gradguard.settings import SettingError, positive_int
-from lightning_gradguard.snapshot import restoring
 
 __all__ = ["assert_trains"]
 

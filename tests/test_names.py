@@ -1,6 +1,6 @@
 import pytest
 
-from lightning_gradguard import names
+from lightning_gradguard.common import names
 
 MODEL = [f"{layer}.{kind}" for layer in ("blocks.1", "blocks.10", "head") for kind in ("weight", "bias")]
 

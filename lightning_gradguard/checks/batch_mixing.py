@@ -8,9 +8,9 @@ from typing import Any
 from torchmetrics import Metric
 from typing_extensions import override
 
-from lightning_gradguard import settings
 from lightning_gradguard.checks.base import Check
 from lightning_gradguard.checks.rounds import Rounds
+from lightning_gradguard.common import settings
 from lightning_gradguard.observe.observations import Batch, Run
 from lightning_gradguard.observe.sample_counts import sample_counts
 from lightning_gradguard.probing.calls import Call
@@ -151,7 +151,7 @@ def _symptom(leak: Leak, run: Run) -> Symptom:
         message=f"in {'{subjects}' if leak.module else '`forward`'}, one sample's output depends on the other samples",
         subjects=[leak.module] if leak.module else [],
         # One of torch's layers that the step calls directly has no line of its own but where it is built.
-        location=locate_stack(leak.stack) or definition_of(leak.module, run.modules()),
+        location=locate_stack(leak.stack) or definition_of(leak.module, {k: type(v) for k, v in run.modules().items()}),
         call=locate_frame(own) if own is not None and own is not leak.stack[0] else None,
         label=label.format(leak.operation),
         notes=["on a copy in eval mode, replacing one sample changed the outputs of others"],

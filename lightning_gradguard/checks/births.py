@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, fields, is_dataclass
 
 from torch import Tensor
 
-from lightning_gradguard import names
 from lightning_gradguard.checks.lines import Lines, Place, at
+from lightning_gradguard.common import names
 from lightning_gradguard.findings import Severity
 from lightning_gradguard.observe.observations import Batch, Window
 from lightning_gradguard.signals import Symptom

@@ -14,8 +14,8 @@ from lightning_gradguard.checks.flat_loss import CODE, FlatLoss
 from lightning_gradguard.checks.lines import at
 from lightning_gradguard.checks.loss_history import FLAT_AFTER, LossHistory
 from lightning_gradguard.checks.rates import warming_up
+from lightning_gradguard.common.settings import SettingError, positive_int
 from lightning_gradguard.observe.observations import Run, Window
-from lightning_gradguard.settings import SettingError, positive_int
 from lightning_gradguard.signals import Recovery, Signal, Symptom
 from lightning_gradguard.tracing.chance import Standing
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lightning_gradguard import names
+from lightning_gradguard.common import names
 from lightning_gradguard.observe.observations import Mask
 from lightning_gradguard.observe.parameters import Parameters
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from typing_extensions import override
 
-from lightning_gradguard import names, settings
 from lightning_gradguard.checks.base import Check
 from lightning_gradguard.checks.probe_discovery import Discovery
 from lightning_gradguard.checks.probe_plans import NamedModules, Plan, Target
 from lightning_gradguard.checks.rounds import Rounds
+from lightning_gradguard.common import names, settings
 from lightning_gradguard.observe.observations import Batch, Run
 from lightning_gradguard.probing.api import investigate, result_of
 from lightning_gradguard.probing.limits import MAX_ELEMENTS, MAX_SECONDS, Budget

@@ -11,8 +11,8 @@ from typing_extensions import override
 from lightning_gradguard.checks.base import Check
 from lightning_gradguard.checks.exploding import EXPLODING, Explosions
 from lightning_gradguard.checks.vanishing import VANISHING, Vanishing
+from lightning_gradguard.common.settings import positive_int
 from lightning_gradguard.observe.observations import Backward, Run, Window
-from lightning_gradguard.settings import positive_int
 from lightning_gradguard.signals import Signal
 
 

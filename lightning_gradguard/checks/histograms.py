@@ -9,8 +9,8 @@ from typing_extensions import override
 
 from lightning_gradguard.cadence import Cadence, evenly
 from lightning_gradguard.checks.base import Check
+from lightning_gradguard.common.settings import positive_int
 from lightning_gradguard.observe.observations import FROZEN, NO_GRADIENT, Backward, Run
-from lightning_gradguard.settings import positive_int
 from lightning_gradguard.signals import Signal, Symptom
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_gradguard import names
+from lightning_gradguard.common import names
 from lightning_gradguard.findings import Location
 from lightning_gradguard.observe.observations import Mask, OptimizerState, Window
 from lightning_gradguard.source import search
@@ -57,7 +57,9 @@ class Lines:
         modules = self._window.run.modules() if unregistered.any() else {}
         groups: dict[Location | None, Mask] = {}
         for index in np.flatnonzero(unregistered):
-            location = search.definition_of(self._window.parameters.names[index], modules, unregistered=True)
+            location = search.definition_of(
+                self._window.parameters.names[index], {k: type(v) for k, v in modules.items()}, unregistered=True
+            )
             groups.setdefault(location, np.zeros_like(unregistered))[index] = True
         for location, mask in groups.items():
             yield {"location": location, "label": "this does not register what it assigns"}, mask

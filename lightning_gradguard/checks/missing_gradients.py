@@ -26,8 +26,8 @@ from lightning_gradguard.checks.excuses import cancelled_biases, idle_experts, m
 from lightning_gradguard.checks.hidden_cuts import HiddenCuts
 from lightning_gradguard.checks.ledger import Ledger
 from lightning_gradguard.checks.no_backward import BackwardWatch, before_crash
+from lightning_gradguard.common.settings import positive_int
 from lightning_gradguard.observe.observations import FROZEN, NO_GRADIENT, Backward, Floats, Mask, Run, Window
-from lightning_gradguard.settings import positive_int
 from lightning_gradguard.signals import Recovery, Signal, Symptom
 from lightning_gradguard.tracing.cause import Cause
 from lightning_gradguard.tracing.causes import cut_off, find_causes, reached
@@ -155,7 +155,7 @@ class MissingGradients(Check):
             tiny = (ledger["faint"] >= _TRACE_AHEAD * self.patience) & ~missing & ~ledger.flag("reported")
             tiny &= (noisy & traced).any()
             bits = trace.mask(select(missing & traced)), trace.mask(select(tiny))
-            for cause in find_causes(trace, window.run.modules(), *bits):
+            for cause in find_causes(trace, *bits):
                 caused = np.isin(window.parameters.names, trace.names(cause.parameters))
                 without_cause &= ~caused
                 noisy &= ~caused

@@ -50,7 +50,7 @@ def before_crash(backward: Backward) -> Iterator[Symptom]:
         location = locate_stack(trace.passes[-1].loss.site.stack) if trace and trace.passes else None
         yield say.all_frozen(location, [backward.crash])
         return
-    causes = find_causes(trace, backward.batch.run.modules(), trace.mask(remaining)) if trace and trace.passes else []
+    causes = find_causes(trace, trace.mask(remaining)) if trace and trace.passes else []
     for cause in causes:
         assert trace is not None
         subjects = trace.names(cause.parameters)

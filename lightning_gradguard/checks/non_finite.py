@@ -13,9 +13,9 @@ from typing_extensions import override
 
 from lightning_gradguard.checks.base import Check
 from lightning_gradguard.checks.births import CODE, account_of, divergence, symptom_of
-from lightning_gradguard.names import clean
+from lightning_gradguard.common.names import clean
+from lightning_gradguard.common.settings import flag
 from lightning_gradguard.observe.observations import Backward, Incident, Run, Window
-from lightning_gradguard.settings import flag
 from lightning_gradguard.signals import Recovery, Signal, Symptom
 from lightning_gradguard.tracing.nonfinite import find_birth, find_birth_before_exception
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Protocol
 
-from lightning_gradguard import settings
+from lightning_gradguard.common import settings
 from lightning_gradguard.observe.observations import Batch, Run
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.capture import Capture

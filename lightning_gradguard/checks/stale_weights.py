@@ -26,10 +26,10 @@ from lightning_gradguard.checks.ledger import Ledger
 from lightning_gradguard.checks.rates import warming_up
 from lightning_gradguard.checks.rebuilt_layers import RebuiltLayers
 from lightning_gradguard.checks.stale_reasons import CODE, Inquiry
-from lightning_gradguard.names import parent
+from lightning_gradguard.common.names import parent
+from lightning_gradguard.common.settings import positive_int
 from lightning_gradguard.observe.observations import FROZEN, Mask, Run, Window
 from lightning_gradguard.observe.parameters import Parameters
-from lightning_gradguard.settings import positive_int
 from lightning_gradguard.signals import Recovery, Signal
 from lightning_gradguard.tracing.record import Trace
 

@@ -10,8 +10,8 @@ from typing_extensions import override
 from lightning_gradguard.checks.base import Check
 from lightning_gradguard.checks.ledger import Ledger
 from lightning_gradguard.checks.lines import Place, at
+from lightning_gradguard.common.settings import positive_int
 from lightning_gradguard.observe.observations import Run, Window
-from lightning_gradguard.settings import positive_int
 from lightning_gradguard.signals import Recovery, Signal, Symptom
 from lightning_gradguard.source.calls import calls_in
 

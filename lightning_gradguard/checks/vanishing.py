@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from lightning_gradguard import names
 from lightning_gradguard.checks.excuses import matrices
 from lightning_gradguard.checks.ledger import Ledger
 from lightning_gradguard.checks.lines import Place, at
+from lightning_gradguard.common import names
 from lightning_gradguard.observe.observations import Mask, Window
 from lightning_gradguard.signals import Recovery, Signal, Symptom
 from lightning_gradguard.source.calls import calls_in

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from lightning_gradguard.common.names import clean
 from lightning_gradguard.findings import GradGuardError
-from lightning_gradguard.names import clean
 from lightning_gradguard.observe.observations import NO_GRADIENT, Floats
 from lightning_gradguard.observe.parameters import Parameters
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lightning_gradguard.names import clean
+from lightning_gradguard.common.names import clean
 from lightning_gradguard.observe.parameters import Parameters
 from lightning_gradguard.signals import Histogram
 from lightning_gradguard.source.frames import Stack

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from lightning_gradguard.names import clean
+from lightning_gradguard.common.names import clean
 
 
 class Parameters:

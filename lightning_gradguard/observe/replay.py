@@ -14,11 +14,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lightning_gradguard.interruptions import tolerating
-from lightning_gradguard.observe import internals
-from lightning_gradguard.probing.randomness import preserved_randomness
-from lightning_gradguard.probing.sandbox import NoCommunication
-from lightning_gradguard.snapshot import (
+from lightning_gradguard.common.snapshot import (
     MODULE_INTERNALS,
     contents_of,
     preserve_buffers,
@@ -26,6 +22,10 @@ from lightning_gradguard.snapshot import (
     restore_values,
     set_gradients_aside,
 )
+from lightning_gradguard.interruptions import tolerating
+from lightning_gradguard.observe import internals
+from lightning_gradguard.probing.randomness import preserved_randomness
+from lightning_gradguard.probing.sandbox import NoCommunication
 from lightning_gradguard.tracing.mode import Enough, recording
 from lightning_gradguard.tracing.recorder import Recorder
 

@@ -12,7 +12,7 @@ import numpy as np
 from lightning.pytorch import Trainer
 from torch import nn
 
-from lightning_gradguard.names import class_names
+from lightning_gradguard.common.names import class_names
 from lightning_gradguard.observe.observations import Floats
 from lightning_gradguard.observe.parameters import Parameters
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_gradguard.names import clean
-from lightning_gradguard.snapshot import MODULE_INTERNALS
+from lightning_gradguard.common.names import clean
+from lightning_gradguard.common.snapshot import MODULE_INTERNALS
 from lightning_gradguard.source.frames import is_users_class
 
 _NOT_SEARCHED = MODULE_INTERNALS | {"_trainer", "_fabric", "_hparams_initial"}

@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from lightning_gradguard.common.plain import to_plain
 from lightning_gradguard.findings import Finding
-from lightning_gradguard.plain import to_plain
 from lightning_gradguard.reporting.report import Report
 
 FORMAT = 1

@@ -10,9 +10,9 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_gradguard.common.names import class_names
 from lightning_gradguard.findings import Finding, ProbeResult
 from lightning_gradguard.interruptions import pass_on_interruption
-from lightning_gradguard.names import class_names
 from lightning_gradguard.observe.observations import Window
 from lightning_gradguard.reporting.curves import ERRORS, Curves, model_points
 from lightning_gradguard.reporting.event_files import TensorBoard

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 from tqdm import tqdm
 
+from lightning_gradguard.common.names import class_names
 from lightning_gradguard.findings import Finding
-from lightning_gradguard.names import class_names
 from lightning_gradguard.reporting.report import Report, Writer
 
 log = logging.getLogger("lightning_gradguard")

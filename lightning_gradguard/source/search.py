@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from types import CodeType
 
-from lightning_gradguard import names
+from lightning_gradguard.common import names
 from lightning_gradguard.findings import Location
 from lightning_gradguard.source.frames import Frame, Stack, origin_of
 from lightning_gradguard.source.locate import code_of, locate_node, syntax_of
@@ -48,11 +48,11 @@ def assignments(kind: type, attribute: str, unregistered: bool = False) -> list[
     return sorted(set(found), key=lambda location: (not location.function.endswith("__init__"), location.line))
 
 
-def definition_of(name: str, modules: Mapping[str, object], unregistered: bool = False) -> Location | None:
+def definition_of(name: str, classes: Mapping[str, type], unregistered: bool = False) -> Location | None:
     """The assignment of a module or tensor; failing that, of the nearest container around it."""
     for target in reversed(list(names.lineage(name))):
         for owner, attribute in reversed(names.owners(target)):
-            if owner in modules and (found := assignments(type(modules[owner]), attribute, unregistered)):
+            if owner in classes and (found := assignments(classes[owner], attribute, unregistered)):
                 return found[0]
     return None
 

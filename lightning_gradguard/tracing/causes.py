@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
-
-from torch import nn
 
 from lightning_gradguard.tracing.cause import Cause
 from lightning_gradguard.tracing.cuts import causes_of_cuts
@@ -33,17 +30,16 @@ def cut_off(trace: Trace) -> int:
     return bits & ~reached(trace)
 
 
-def find_causes(trace: Trace, modules: Mapping[str, nn.Module], missing: int, tiny: int = 0) -> list[Cause]:
+def find_causes(trace: Trace, missing: int, tiny: int = 0) -> list[Cause]:
     """One cause for each line. Parameters that the trace cannot explain are in none.
 
     Args:
         trace: The trace; only a deep one explains zeros.
-        modules: The model's modules by name.
         missing: The parameters whose gradient is None or exactly zero.
         tiny: Those whose gradient may be rounding noise.
     """
     merged: dict[object, Cause] = {}
-    for cause in _causes(trace, modules, missing, tiny):
+    for cause in _causes(trace, missing, tiny):
         kind = "zero" if cause.kind == "noise" else cause.kind
         key = kind, (cause.location.file, cause.location.line) if cause.location else cause.label
         known = merged.get(key, cause)
@@ -51,17 +47,12 @@ def find_causes(trace: Trace, modules: Mapping[str, nn.Module], missing: int, ti
     return list(merged.values())
 
 
-def _causes(trace: Trace, modules: Mapping[str, nn.Module], missing: int, tiny: int) -> Iterator[Cause]:
+def _causes(trace: Trace, missing: int, tiny: int) -> Iterator[Cause]:
     connected = reached(trace)
     if trace.deep and (missing | tiny) & connected:
         yield from causes_of_zeros(trace, (missing | tiny) & connected, missing)
     remaining = missing & ~connected
-    analyses: list[Callable[[Trace, int], Iterator[Cause]]] = [
-        causes_of_cuts,
-        partial(dropped_results, modules=modules),
-        partial(unused_parameters, modules=modules),
-    ]
-    for analysis in analyses:
+    for analysis in (causes_of_cuts, dropped_results, unused_parameters):
         for cause in list(analysis(trace, remaining)) if remaining else ():
             remaining &= ~cause.parameters
             yield cause

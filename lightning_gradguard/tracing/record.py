@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -66,6 +66,7 @@ class Value:
         state: It is a parameter or buffer.
         frozen: It is a parameter that requires no gradient.
         numbers: The operation's Python operands that came from no known tensor.
+        options: Its integers, flags and strings, by position among the arguments or by keyword.
         computed_operand: One of them is not a literal.
         largest: In a deep trace, the largest magnitude; NaN or infinite if an element is.
         spread: In a deep trace, for a layer's output: the variation between rows, relative to their size.
@@ -85,6 +86,7 @@ class Value:
     state: bool = False
     frozen: bool = False
     numbers: tuple[float, ...] = ()
+    options: Mapping[int | str, object] | None = None
     computed_operand: bool = False
     largest: float | None = None
     spread: float | None = None
@@ -134,6 +136,7 @@ class Trace:
     Attributes:
         deep: Magnitudes were measured too.
         bits: The bit of each parameter, by name.
+        classes: The class of each module, by name.
         calls: Where each module that ran was first seen running.
         erasures: In a deep trace, where gradients were cleared or zeroed after a backward pass.
         overwrites: In a deep trace, where parameters were written to, other than by an optimizer.
@@ -146,6 +149,7 @@ class Trace:
     step: int
     deep: bool
     bits: dict[str, int]
+    classes: dict[str, type] = field(default_factory=dict)
     values: list[Value] = field(default_factory=list)
     passes: list[Pass] = field(default_factory=list)
     calls: dict[str, Stack] = field(default_factory=dict)

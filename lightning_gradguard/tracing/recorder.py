@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from lightning_gradguard.names import clean
+from lightning_gradguard.common.names import clean
 from lightning_gradguard.source.frames import Stack
 from lightning_gradguard.tracing import fits, operations
 from lightning_gradguard.tracing.graph import Graph, largest, leaves_of
@@ -59,6 +59,7 @@ class Recorder:
     def __init__(self, model: nn.Module, parameters: Mapping[str, Tensor], data: Any, step: int, deep: bool) -> None:
         self.trace = Trace(step, deep, {name: BATCH << index for index, name in enumerate(parameters, 1)})
         self.module_names = {id(module): clean(name) for name, module in model.named_modules()}
+        self.trace.classes = {clean(name): type(module) for name, module in model.named_modules()}
         self._model = model
         self._parameters = list(parameters.values())
         self._bits = {id(tensor): self.trace.bits[name] for name, tensor in parameters.items()}
@@ -235,6 +236,8 @@ class Recorder:
         return value
 
     def _note_operands(self, value: Value, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        keyed: list[tuple[int | str, object]] = [*enumerate(args), *kwargs.items()]
+        value.options = {key: option for key, option in keyed if _is_option(option)}
         given = [*args, *(kwargs[key] for key in ("margin", "other", "min") if key in kwargs)]
         numbers = [n for n in given if isinstance(n, float | int | np.floating) and id(n) not in self._numbers]
         if numbers:
@@ -292,6 +295,11 @@ class Recorder:
             # Small integers and booleans are shared objects, so their identity says nothing.
             taken = [part for part in operations.operands([result]) if isinstance(part, float | complex)]
             self._numbers.update({id(part): (part, value) for part in taken[:_MAX_NUMBERS]})
+
+
+def _is_option(argument: object) -> bool:
+    parts = argument if isinstance(argument, tuple | list) and len(argument) <= _MAX_NUMBERS else [argument]
+    return all(isinstance(part, int | str) for part in parts)
 
 
 def _storage(tensor: Tensor) -> object:

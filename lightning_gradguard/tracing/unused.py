@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 
 from torch import nn
 
-from lightning_gradguard import names
+from lightning_gradguard.common import names
 from lightning_gradguard.source import search
 from lightning_gradguard.source.frames import origin_of
 from lightning_gradguard.tracing.cause import Cause, place
@@ -19,7 +19,7 @@ _CHOOSING = frozenset({"nonzero", "unique", "bincount", "where"})
 _IF_MEANT = "or freeze it with `requires_grad_(False)`"
 
 
-def dropped_results(trace: Trace, wanted: int, modules: Mapping[str, nn.Module]) -> Iterator[Cause]:
+def dropped_results(trace: Trace, wanted: int) -> Iterator[Cause]:
     """The last operation on each parameter's way, preferring one that nothing reads and that is not made for a log."""
     running = trace.mask(name for name in trace.bits if names.parent(name) in trace.calls)
     ends = [value for value in trace.values if value.real & wanted and value.site.stack and not _is_logging(value)]
@@ -43,46 +43,46 @@ def dropped_results(trace: Trace, wanted: int, modules: Mapping[str, nn.Module])
                 hint=f"{in_place}use the result in the loss, or remove the layer, {_IF_MEANT}",
                 **place(value.site.stack),
             )
-            yield _at_definition(cause, trace, modules)
+            yield _at_definition(cause, trace)
 
 
-def unused_parameters(trace: Trace, wanted: int, modules: Mapping[str, nn.Module]) -> Iterator[Cause]:
+def unused_parameters(trace: Trace, wanted: int) -> Iterator[Cause]:
     """One cause for each outermost module that never ran, and each parameter that nothing read."""
-    entered = _entered_modules(trace, modules)
+    entered = _entered_modules(trace)
     groups: dict[str, int] = {}
     for name in trace.names(wanted):
         outermost = next((part for part in names.lineage(name) if part not in entered), name)
         groups[outermost] = groups.get(outermost, 0) | trace.bits[name]
     for name, bits in groups.items():
         container = names.parent(name)
-        in_container = isinstance(modules.get(container), nn.ModuleList | nn.ModuleDict)
+        in_container = issubclass(trace.classes.get(container, object), nn.ModuleList | nn.ModuleDict)
         siblings = [
             stack for called, stack in trace.calls.items() if in_container and names.is_within(called, container)
         ]
         loop = search.loop_over(siblings[0], container.rpartition(".")[2]) if siblings else None
-        if siblings and _routes_by_data(trace, container, modules):
+        if siblings and _routes_by_data(trace, container):
             yield Cause(kind="routed", parameters=bits)
         elif loop is not None:
             label, hint = f"this loop has not reached `{name}`", "check the length of the loop; `zip` stops early"
             yield Cause(kind="uncalled", parameters=bits, label=label, hint=hint, **place(siblings[0], loop))
         else:
-            verb = "called" if name in modules else "used"
+            verb = "called" if name in trace.classes else "used"
             yield Cause(
                 kind="uncalled",
                 parameters=bits,
-                location=search.definition_of(name, modules),
+                location=search.definition_of(name, trace.classes),
                 label=f"`{name}` is defined here but has not been {verb} yet",
                 hint=f"use it in the forward pass, remove it, {_IF_MEANT}",
             )
 
 
-def _at_definition(cause: Cause, trace: Trace, modules: Mapping[str, nn.Module]) -> Cause:
+def _at_definition(cause: Cause, trace: Trace) -> Cause:
     """Inside a library, a line such as ``x = layer(x)`` says less than the one that builds the module."""
     if cause.location is None or origin_of(cause.location.file) != "library":
         return cause
     # Parameters come in the order of their definition, so the last module is the likeliest end of the way.
     name = names.outermost(trace.names(cause.parameters), trace.bits)[-1]
-    location = search.definition_of(name, modules)
+    location = search.definition_of(name, trace.classes)
     if location is None:
         return cause
     return replace(
@@ -94,7 +94,7 @@ def _at_definition(cause: Cause, trace: Trace, modules: Mapping[str, nn.Module])
     )
 
 
-def _entered_modules(trace: Trace, modules: Mapping[str, nn.Module]) -> set[str]:
+def _entered_modules(trace: Trace) -> set[str]:
     """Modules that ran, by a call or by another method, and the modules around them."""
     ran = {frame.code for stack in {value.site.stack for value in trace.values} for frame in stack}
     used = 0
@@ -102,17 +102,17 @@ def _entered_modules(trace: Trace, modules: Mapping[str, nn.Module]) -> set[str]
         used |= value.flow if value.flow & BATCH else 0
     entered = set(trace.calls)
     for name in {names.parent(parameter) for parameter in trace.names(used)} - entered:
-        methods = [code for code in search.methods_of(type(modules.get(name))) if code.co_name != "__init__"]
+        methods = [code for code in search.methods_of(trace.classes.get(name, object)) if code.co_name != "__init__"]
         # Its weights may have been read from outside, as attention reads those of its output layer.
         if not methods or not ran.isdisjoint(methods):
             entered.add(name)
     return {ancestor for name in entered for ancestor in names.lineage(name)}
 
 
-def _routes_by_data(trace: Trace, container: str, modules: Mapping[str, nn.Module]) -> bool:
+def _routes_by_data(trace: Trace, container: str) -> bool:
     """Whether the module around a container makes choices from the batch."""
     owner = names.parent(container)
-    methods = set(search.methods_of(type(modules.get(owner)))) | set(search.methods_of(type(modules[container])))
+    methods = {code for name in (owner, container) for code in search.methods_of(trace.classes.get(name, object))}
     calling = {frame.code for called, s in trace.calls.items() if names.is_within(called, container) for frame in s}
     last_use = max((v.index for v in trace.values if names.is_within(v.site.module or "", container)), default=0)
     return any(
