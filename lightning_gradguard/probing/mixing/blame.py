@@ -2,125 +2,87 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Literal
 
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from typing_extensions import override
 
-from lightning_gradguard.probing import internals
-from lightning_gradguard.probing.copying import operands_in
+from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.limits import Budget
 from lightning_gradguard.probing.mixing.trials import Spread, Trial, changes, evaluate, is_dense
-from lightning_gradguard.source.frames import Stack, current_stack
+from lightning_gradguard.tracing.mixing import KINDS
+from lightning_gradguard.tracing.mixing import Leak as Leak
+from lightning_gradguard.tracing.mixing_axis import RESHAPES, Kind
+from lightning_gradguard.tracing.mode import recording
+from lightning_gradguard.tracing.record import Site, Value
+from lightning_gradguard.tracing.recorder import Recorder
 
-Kind = Literal["reshape", "normalisation", "sequence", "statistic", "deliberate"]
-"""``"deliberate"`` is all that correct recipes do: BatchNorm, similarities, graphs, mixup, routing."""
-
-_RESHAPES = {"view", "view_as", "reshape", "reshape_as", "unflatten", "flatten"}
-_NORMALISATIONS = {"softmax", "log_softmax", "softmin", "gumbel_softmax", "normalize", "layer_norm", "group_norm"}
-_SEQUENCES = {"lstm", "gru", "rnn_tanh", "rnn_relu", "multi_head_attention_forward", "scaled_dot_product_attention"}
-_STATISTICS = {"mean", "sum", "std", "var", "std_mean", "var_mean", "norm", "max", "min", "amax", "amin", "median"}
 _CONTAINED = (Spread.NOWHERE, Spread.OWN_SAMPLE)
-
-
-@dataclass(frozen=True)
-class Leak:
-    """Where samples meet.
-
-    Attributes:
-        operation: The name of the torch function.
-        module: The innermost module around it, relative to the one that was called.
-    """
-
-    kind: Kind
-    operation: str
-    module: str
-    stack: Stack
-
-
-@dataclass(frozen=True)
-class _Value:
-    """One result of an operation. ``sources`` are the positions of its operands in the record."""
-
-    tensor: Tensor
-    operation: str
-    sources: tuple[int, ...]
-    module: str
-    stack: Stack
 
 
 def first_leak(trial: Trial, budget: Budget) -> Leak | None:
     """Follow a mixed output back. None if there is none, or if the two calls take different branches."""
-    before, after = _Record(), _Record()
-    outputs = evaluate(trial.before, budget, before.around)
-    evaluate(trial.after, budget, after.around)
-    values = before.values
-    if [value.operation for value in values] != [value.operation for value in after.values]:
+    before, ends = _results(trial.before, budget)
+    after, _ = _results(trial.after, budget)
+    if [value.name for value in before] != [value.name for value in after]:
         return None
-    spreads = [trial.spread(one.tensor, other.tensor) for one, other in zip(values, after.values, strict=True)]
-    ends = [before.positions[id(output)] for output in outputs if id(output) in before.positions]
-    tainted = _tainted([end for end in ends if spreads[end] is Spread.OTHER_SAMPLES], values, spreads)
-    mixed = [position for position in tainted if spreads[position] is Spread.OTHER_SAMPLES]
-    if not mixed:
+    pairs = dict(zip(before, zip(before.values(), after.values(), strict=True), strict=True))
+    spreads = {value: trial.spread(*pair) for value, pair in pairs.items()}
+    tainted = _tainted([end for end in ends if spreads.get(end) is Spread.OTHER_SAMPLES], spreads)
+    value = next((value for value in tainted if spreads[value] is Spread.OTHER_SAMPLES), None)
+    if value is None:
         return None
-    first = min(mixed)
-    value, origin = values[first], values[min(_tainted([first], values, spreads))]
+    origin = _tainted([value], spreads)[0]
     kind: Kind = "deliberate"
-    if value.operation in _RESHAPES:
+    if value.name in RESHAPES:
         # A reshape only moves values, so more than one sample's worth of changes had met before it.
-        moved = changes(value.tensor, after.values[first].tensor)
-        if int(moved.sum()) * trial.samples <= moved.numel() and origin.operation in _RESHAPES:
+        moved = changes(*pairs[value])
+        if int(moved.sum()) * trial.samples <= moved.numel() and origin.name in RESHAPES:
             kind = "reshape"
-    elif origin is value and value.operation in _NORMALISATIONS:
-        kind = "normalisation"
-    elif origin is value and value.operation in _SEQUENCES:
-        kind = "sequence"
-    elif origin.operation in _STATISTICS:
-        kind, value = "statistic", origin
-    return Leak(kind, value.operation, value.module, value.stack)
+    elif origin is value or KINDS.get(origin.name) == "statistic":
+        kind, value = KINDS.get(origin.name, kind), origin
+    return Leak.at(value, kind)
 
 
-def _tainted(ends: list[int], values: list[_Value], spreads: list[Spread]) -> set[int]:
-    """The ends and what they are made of, back to where the change is still within its own sample."""
+def _tainted(ends: list[Value], spreads: Mapping[Value, Spread]) -> list[Value]:
+    """The ends and what they are made of, in order, back to where the change is still within its own sample."""
     found = set(ends)
     while ends:
-        sources = {source for source in values[ends.pop()].sources if spreads[source] not in _CONTAINED} - found
+        sources = {source for source in ends.pop().inputs if spreads.get(source, Spread.NOWHERE) not in _CONTAINED}
+        ends.extend(sources - found)
         found |= sources
-        ends.extend(sources)
-    return found
+    return sorted(found, key=lambda value: value.index)
 
 
-class _Record(TorchFunctionMode):
-    """Keeps a copy of every result of a forward."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.values: list[_Value] = []
-        self.positions: dict[int, int] = {}
-        self._alive: list[Tensor] = []  # so that no id is reused
-        self._names: dict[int, str] = {}
+def _results(call: Call, budget: Budget) -> tuple[dict[Value, Tensor], list[Value]]:
+    """The result of each operation of a copy, and which of them it returns."""
+    recorders: list[_KeepingRecorder] = []
 
     @contextmanager
-    def around(self, target: nn.Module) -> Iterator[None]:
-        self._names = {id(module): name for name, module in target.named_modules()}
-        with self:
+    def around(copy: nn.Module) -> Iterator[None]:
+        recorders.append(_KeepingRecorder(copy))
+        # As a decorator, since the tracer skips what our own code has torch run.
+        vars(copy)["forward"] = recording(recorders[0], patch=False)(copy.forward)
+        try:
             yield
+        finally:
+            del vars(copy)["forward"]
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        operands = operands_in([args, list(kwargs.values())])
-        sources = tuple(self.positions[id(tensor)] for tensor in operands if id(tensor) in self.positions)
-        result = func(*args, **kwargs)
-        name = getattr(func, "__name__", "")
-        for tensor in filter(is_dense, operands_in(args[0] if name == "__setitem__" else result)):
-            callers = (self._names.get(id(module)) for module, _, _ in internals.running_modules())
-            module = next((caller for caller in callers if caller is not None), "")
-            self.positions[id(tensor)] = len(self.values)
-            self._alive.append(tensor)
-            self.values.append(_Value(tensor.clone(), name, sources, module, current_stack()))
-        return result
+    outputs = evaluate(call, budget, around)
+    (recorder,) = recorders
+    if recorder.trace.error is not None:
+        raise recorder.trace.error
+    return recorder.results, recorder.inputs_of("", outputs, {}, Site())
+
+
+class _KeepingRecorder(Recorder):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model, {}, (), step=0, deep=False)
+        self.results: dict[Value, Tensor] = {}
+
+    @override
+    def _describe(self, value: Value, tensor: Tensor) -> Value:
+        if value.name and is_dense(tensor):
+            self.results[value] = tensor.clone()
+        return super()._describe(value, tensor)
