@@ -5,14 +5,19 @@ from __future__ import annotations
 import ast
 import linecache
 import os
+import re
 import tokenize
-import warnings
 from collections.abc import Iterator
 from functools import cached_property
 from types import CodeType
 
 _MAX_FILES = 256
 _MAX_VERSIONS = 4
+# Reading a file must not repeat Python's warnings about it, and their filters are shared by all threads.
+_ESCAPE = re.compile(r"\\(.)")
+_VALID_ESCAPES = "\\'\"abfnrtv01234567xNuU"
+_BACKSLASH = "\x1a"
+_INEXACT = "@py"
 _snapshots: dict[str, list[SourceFile]] = {}
 
 
@@ -27,20 +32,16 @@ class SourceFile:
 
     @cached_property
     def tree(self) -> ast.Module | None:
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                return ast.parse("".join(self.lines))
-        except (SyntaxError, ValueError):
-            return None
+        return _parse("".join(self.lines))
 
     @cached_property
     def _compiled(self) -> dict[tuple[str, int], list[CodeType]]:
         found: dict[tuple[str, int], list[CodeType]] = {}
+        if (tree := _parse("".join(self.lines))) is None:
+            return found
+        _replace_dubious_tests(tree)
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                module = compile("".join(self.lines), self.name, "exec", dont_inherit=True)
+            module = compile(tree, self.name, "exec", dont_inherit=True)
         except (SyntaxError, ValueError):
             return found
         for code in _nested(module):
@@ -51,8 +52,9 @@ class SourceFile:
         if not self.on_disk:
             return bool(self.lines)  # a cell gets a new name when it is edited
         candidates = self._compiled.get((code.co_name, code.co_firstlineno), [])
-        if any(name.startswith("@py") for name in code.co_names + code.co_varnames):
-            return bool(candidates)  # pytest rewrote its asserts, so the bytecode cannot match
+        names = [name for each in (code, *candidates) for name in each.co_names + each.co_varnames]
+        if any(name.startswith(_INEXACT) for name in names):
+            return bool(candidates)  # pytest rewrote its asserts, or we a test, so the bytecode cannot match
         return any(_fingerprint(candidate) == _fingerprint(code) for candidate in candidates)
 
 
@@ -91,6 +93,42 @@ def _read(name: str) -> list[str]:
             return file.readlines()
     except (OSError, SyntaxError, UnicodeDecodeError):
         return []
+
+
+def _parse(text: str) -> ast.Module | None:
+    """The backslash of an invalid escape, as in a regular expression, is hidden from the parser."""
+    hidden = _ESCAPE.sub(lambda escape: escape[0] if escape[1] in _VALID_ESCAPES else _BACKSLASH + escape[1], text)
+    try:
+        tree = ast.parse(hidden)
+    except (SyntaxError, ValueError):
+        return None
+    for node in ast.walk(tree) if hidden != text else ():
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            node.value = node.value.replace(_BACKSLASH, "\\")
+        elif isinstance(node, ast.Constant) and isinstance(node.value, bytes):
+            node.value = node.value.replace(_BACKSLASH.encode(), b"\\")
+    return tree
+
+
+def _replace_dubious_tests(tree: ast.Module) -> None:
+    """The compiler warns of ``x is 1`` and of ``assert (x, "why")``."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assert) and isinstance(node.test, ast.Tuple):
+            node.test = ast.copy_location(ast.Name(_INEXACT, ast.Load()), node.test)
+        elif isinstance(node, ast.Compare) and _tests_identity_of_literal(node):
+            node.left = ast.copy_location(ast.Name(_INEXACT, ast.Load()), node.left)
+            node.ops = [ast.Eq() for _ in node.ops]
+
+
+def _tests_identity_of_literal(node: ast.Compare) -> bool:
+    tests_identity = any(isinstance(test, ast.Is | ast.IsNot) for test in node.ops)
+    return tests_identity and any(map(_is_literal, (node.left, *node.comparators)))
+
+
+def _is_literal(node: ast.expr) -> bool:
+    if isinstance(node, ast.Constant):
+        return isinstance(node.value, str | bytes | int | float | complex) and not isinstance(node.value, bool)
+    return isinstance(node, ast.Tuple) or (isinstance(node, ast.UnaryOp) and _is_literal(node.operand))
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

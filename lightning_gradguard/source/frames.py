@@ -23,6 +23,8 @@ _FRAMEWORKS = (
     "lightning_gradguard",
 )
 _STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
+FORWARDING = (lambda forwarded, args, kwargs: forwarded(*args, **kwargs)).__code__
+"""Copies of this code stand in for a call's callers. It has one line, so a copy is at the line that it is given."""
 
 
 class Frame(NamedTuple):
@@ -60,13 +62,17 @@ def is_generated(file: str) -> bool:
     return file.startswith("<eval_with_key") or "torchinductor" in file
 
 
+def is_forwarding(code: CodeType) -> bool:
+    return code.co_argcount == FORWARDING.co_argcount and code.co_varnames == FORWARDING.co_varnames
+
+
 def current_stack() -> Stack:
     """The frames between here and the Trainer, or the top of the program if no Trainer is running."""
     frames = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         code = frame.f_code
-        if origin_of(code.co_filename) != "framework":
+        if origin_of(code.co_filename) != "framework" and not is_forwarding(code):
             frames.append(Frame(code, frame.f_lasti))
         elif code.co_name == "_fit_impl":
             break

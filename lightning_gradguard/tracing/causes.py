@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from lightning_gradguard.tracing.cause import Cause
 from lightning_gradguard.tracing.cuts import causes_of_cuts
+from lightning_gradguard.tracing.operations import COMPILED
 from lightning_gradguard.tracing.record import BATCH, Trace
 from lightning_gradguard.tracing.unused import dropped_results, unused_parameters
 from lightning_gradguard.tracing.zeros import causes_of_zeros
@@ -52,7 +53,9 @@ def _causes(trace: Trace, missing: int, tiny: int) -> Iterator[Cause]:
     if trace.deep and (missing | tiny) & connected:
         yield from causes_of_zeros(trace, (missing | tiny) & connected, missing)
     remaining = missing & ~connected
-    for analysis in (causes_of_cuts, dropped_results, unused_parameters):
+    # Compiled code may have read any value and called any module.
+    compiled = any(value.name == COMPILED for value in trace.values)
+    for analysis in (causes_of_cuts,) if compiled else (causes_of_cuts, dropped_results, unused_parameters):
         for cause in list(analysis(trace, remaining)) if remaining else ():
             remaining &= ~cause.parameters
             yield cause

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from statistics import fmean, median
 
 from lightning_gradguard.source.frames import Stack
-from lightning_gradguard.tracing.record import Fit, Trace, Value, ancestors
+from lightning_gradguard.tracing.record import Fit, Trace, Value, ancestors, few_of_each_line
 from lightning_gradguard.tracing.terms import Terms
 
 _DISTANCES = frozenset({"square", "pow", "abs", "mul"})
@@ -48,7 +48,7 @@ class Standing:
 def standing(traces: Sequence[Trace], level: float) -> Standing:
     """Judge a loss that rests at ``level`` by the traces of a few batches."""
     losses = [backward.loss for trace in traces for backward in trace.passes[:1]]
-    terms = [term for loss in losses for term in Terms(loss).graded]
+    terms = [term for loss in losses for term in few_of_each_line(Terms(loss).graded)]
     fits = [(value, value.fit) for value in map(_compared, terms) if value.fit and _is_usable(value.fit)]
     if fits:
         return _by_fits(fits, level)
@@ -96,8 +96,8 @@ def _is_usable(fit: Fit) -> bool:
 
 def _compared(term: Value) -> Value:
     """The value that holds a term's fit: itself, or the difference that it squares."""
-    if term.name == "sqrt" and len(inner := Terms(term.inputs[0]).graded) == 1:
-        return _compared(inner[0])
+    while term.name == "sqrt" and len(inner := Terms(term.inputs[0]).graded) == 1:
+        term = inner[0]
     return term.inputs[0] if term.name in _DISTANCES and len(set(term.inputs)) == 1 else term
 
 

@@ -21,6 +21,7 @@ _BROADCASTING = frozenset({"add", "sub", "rsub", "mul", "div", "truediv"})
 _KEEP_ATTACHED = "keep the value attached, and detach only the copy that you log"
 _WRAPPING = "use the tensor as it is; to join tensors, use `torch.stack` or `torch.cat`"
 _LEAVING = "do this computation with torch operations, or write an `autograd.Function` for it"
+_INSIDE = "the gradient stops inside this call"
 _BY_CALLEE = {
     "sample": ("`sample()` passes no gradient", "use `rsample()`, a Gumbel-softmax, or a `log_prob` term in the loss"),
     "deepcopy": ("the copy has parameters of its own", "call the original with `torch.func.functional_call`"),
@@ -48,7 +49,7 @@ class Cut:
     Attributes:
         smooth: The value goes on to the loss in floating point, not as indices or decisions.
         whole: On some such way it is more than a statistic that scales or shifts another tensor.
-        guessed: Part of its way is known only from the source.
+        guessed: Part of its way is known only from the source, or lies in code that was not seen.
     """
 
     value: Value
@@ -78,7 +79,11 @@ def cuts_behind(starts: Sequence[Value], wanted: int, through_state: bool = True
         for source in dict.fromkeys(value.inputs):
             whole = 0 if _is_statistic(source, value) else whole_way & smooth_way
             ways = (whole, True, True), (smooth_way & ~whole, True, False), (any_way & ~smooth_way, False, False)
-            cuts += [Cut(value, source, bits & source.real, *how) for bits, *how in ways if bits & source.real]
+            cuts += [
+                Cut(value, source, bits & source.real, is_smooth, is_whole, guessed=value.unseen)
+                for bits, is_smooth, is_whole in ways
+                if bits & source.real
+            ]
             further = source.flow & ~source.real
             if any_way & further:
                 if source not in sought:
@@ -117,7 +122,7 @@ def find_cuts(trace: Trace, starts: Sequence[Value], wanted: int) -> list[Cut]:
     cuts = cuts_behind(starts, wanted)
     unexplained = wanted
     for cut in cuts:
-        unexplained &= ~(cut.parameters * cut.smooth)
+        unexplained &= ~(cut.parameters * (cut.smooth and not cut.guessed))
     if unexplained:
         # A number that goes into a value which still has the gradient has cut nothing.
         spent = frozenset(v.site.stack[0] for v in trace.values if v.real & unexplained and v.site.stack)
@@ -150,20 +155,24 @@ def blame(cuts: Sequence[Cut], losses: Sequence[Value]) -> Iterator[Cause]:
         by_line[line] = replace(known, parameters=known.parameters | cut.parameters)
         blamed[line] = blamed.get(line, 0) | cut.parameters & ~taken
         taken |= cut.parameters
+    where = _place_of_loss(losses) if by_line else ""
     for key, cause in by_line.items():
         if blamed[key]:
             others = [
                 other.location for other in by_line.values() if other is not cause and other.parameters & blamed[key]
             ]
-            notes = [*cause.notes, _way_to_loss(losses, cause.certain)]
+            notes = [*cause.notes, *([] if cause.label.endswith(_INSIDE) else [_way_to_loss(where, cause.certain)])]
             if any(others):
                 notes.append("the gradient also stops at " + ", ".join(map(str, filter(None, others[:_MAX_OTHERS]))))
             yield replace(cause, parameters=blamed[key], notes=notes)
 
 
-def _way_to_loss(losses: Sequence[Value], certain: bool) -> str:
+def _place_of_loss(losses: Sequence[Value]) -> str:
     latest = max((value for value in ancestors(losses) if value.site.stack), key=lambda v: v.index, default=None)
-    where = f" at {locate_stack(latest.site.stack)}" if latest else ""
+    return f" at {locate_stack(latest.site.stack)}" if latest else ""
+
+
+def _way_to_loss(where: str, certain: bool) -> str:
     if certain:
         return f"this value reaches the loss{where}, but nothing flows back through it"
     return f"this is a guess: the value leaves torch, and by the source it comes back into the loss{where}"
@@ -173,7 +182,9 @@ def _describe(cut: Cut) -> Cause:
     value, site = cut.value, cut.value.site
     stack, location, notes = site.stack, None, []
     kind = "cut"
-    if site.callee in _BY_CALLEE:
+    if value.unseen:
+        label, hint = _INSIDE, "look for a `detach` or an unused layer in the code that it runs, which is not traced"
+    elif site.callee in _BY_CALLEE:
         label, hint = _BY_CALLEE[site.callee]
     elif cut.source.site.function and not site.function:
         stack = cut.source.site.function_call

@@ -1,98 +1,136 @@
-"""Compares a loss with what a constant prediction would score."""
+"""Compares a loss with what a constant prediction would score, on a sample and with one wait for the device."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lightning_gradguard.tracing.magnitudes import is_readable, positions, sample, unobserved, unravel
 from lightning_gradguard.tracing.record import Fit
 
 CLASSIFICATION = frozenset({"cross_entropy", "nll_loss"})
 BINARY = frozenset({"binary_cross_entropy", "binary_cross_entropy_with_logits"})
 REGRESSION = frozenset({"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "sub"})
-_SAMPLED_COLUMNS = 256
+_ELEMENTS = 2**16
+_SCORES_AT_ONCE = 2**20
+# With fewer, the loss of a sample is too noisy to compare with chance.
+_FEWEST_ROWS = 256
+_COLUMNS = 256
 _FEWEST_SAMPLES = 4
 _SAMPLES_PER_CLASS = 8
 
 
 def fit_of(name: str, prediction: Tensor, target: Tensor, options: Mapping[str, Any]) -> Fit | None:
-    prediction, target = prediction.detach(), target.detach()
-    if target.numel() < _FEWEST_SAMPLES or prediction.is_complex():
-        return None
-    with torch.autocast(prediction.device.type, enabled=False):
+    with unobserved():
+        if not (_is_plain(prediction) and _is_plain(target)) or target.numel() < _FEWEST_SAMPLES:
+            return None
+        prediction, target = prediction.detach(), target.detach()
         if name in CLASSIFICATION:
-            return _classification(name, prediction.float(), target, options.get("ignore_index", -100))
-        if name in BINARY:
-            return _binary(name, prediction.float(), target.float())
-        return _regression(prediction.float(), target.float())
+            return _classification(name, prediction, target, options.get("ignore_index", -100))
+        return _binary(name, prediction, target) if name in BINARY else _regression(prediction, target)
 
 
 def spread_of(output: Tensor) -> float | None:
     """How much the samples of a batch differ, relative to their size."""
-    if output.ndim < 2 or len(output) < _FEWEST_SAMPLES or output.is_complex():
-        return None
-    rows = output.detach().flatten(1)
-    # An odd stride does not fall in step with the channels.
-    rows = rows[:, :: rows.shape[1] // _SAMPLED_COLUMNS | 1].float()
-    size = float(rows.square().mean().sqrt())
-    return (
-        float(torch.dist(rows, rows.mean(dim=0))) / math.sqrt(rows.numel() - rows.shape[1]) / size if size > 0 else 0.0
-    )
+    with unobserved():
+        if not _is_plain(output) or output.ndim < 2 or len(output) < _FEWEST_SAMPLES:
+            return None
+        rows = sample(output.detach(), _ELEMENTS)
+        size, deviation = _read(rows.square().mean().sqrt(), _deviation(rows))
+    return deviation / size if size > 0 else 0.0
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    dense = tensor.layout == torch.strided and not tensor.is_quantized
+    return dense and is_readable(tensor) and not tensor.is_complex() and tensor.numel() > 0
 
 
 def _classification(name: str, scores: Tensor, labels: Tensor, ignored: int) -> Fit | None:
     if scores.ndim < 2:
         return None
-    classes = scores.shape[1]
-    loss = functional.cross_entropy if name == "cross_entropy" else functional.nll_loss
-    error = float(loss(scores, labels) if labels.is_floating_point() else loss(scores, labels, ignore_index=ignored))
+    classes, soft, device = scores.shape[1], labels.is_floating_point(), scores.device
+    scores, labels = scores.movedim(1, -1), labels.movedim(1, -1) if soft else labels
+    shape, samples = scores.shape[:-1], scores.numel() // classes
+    places = positions(min(samples, max(_ELEMENTS, 2 * _SAMPLES_PER_CLASS * classes)), samples, device)
+    counts, counted = torch.zeros(classes, device=device), torch.ones(len(places), dtype=torch.bool, device=device)
+    if not soft:
+        drawn = labels[unravel(places, shape)].long()
+        counted = drawn != ignored
+        counts.index_add_(0, drawn.clamp(0, classes - 1), counted.float())
+    if len(places) > (rows := max(_FEWEST_ROWS, _ELEMENTS // classes)):
+        # Most labels may be ignored, so the rows are drawn from the others.
+        ranks = counted.cumsum(0)
+        chosen = torch.searchsorted(ranks, positions(rows, ranks[-1].clamp(min=1), device) + 1).clamp(
+            max=len(ranks) - 1
+        )
+        places, counted = places[chosen], counted[chosen]
+    errors, columns = [], []
+    for part in places.split(max(1, _SCORES_AT_ONCE // classes)):
+        index = unravel(part, shape)
+        some, truth = scores[index].float(), labels[index]
+        logs = some.log_softmax(1) if name == "cross_entropy" else some
+        picked = logs * truth if soft else logs.gather(1, truth.long().clamp(0, classes - 1)[:, None])
+        errors.append(-picked.sum(1))
+        columns.append(some[:, :: classes // _COLUMNS | 1].clone())
+    error, spread, total, entropy, present = _read(
+        torch.cat(errors).where(counted, 0).sum() / counted.sum(),
+        _deviation(torch.cat(columns)),
+        counts.sum(),
+        torch.special.entr(counts / counts.sum()).sum(),
+        (counts > 0).sum(),
+    )
     chance, description = math.log(classes), f"chance for {classes} classes (ln {classes} = {math.log(classes):.4g})"
-    if not labels.is_floating_point():
-        counts = torch.bincount(labels[labels != ignored].flatten()).float()
-        total = float(counts.sum())
-        if total >= _SAMPLES_PER_CLASS * classes:
-            # The entropy of a sample is too low by about this much.
-            entropy = float(torch.special.entr(counts / total).sum()) + (int((counts > 0).sum()) - 1) / (2 * total)
-            if entropy < 0.9 * chance:
-                chance, description = entropy, f"chance, the entropy of the labels (about {entropy:.2g})"
-    return Fit(error, chance, description, _deviation(scores.movedim(1, -1).reshape(-1, classes)))
+    if total >= _SAMPLES_PER_CLASS * classes:
+        # The entropy of a sample is too low by about this much.
+        entropy += (present - 1) / (2 * total)
+        if entropy < 0.9 * chance:
+            chance, description = entropy, f"chance, the entropy of the labels (about {entropy:.2g})"
+    return Fit(error, chance, description, spread)
 
 
 def _binary(name: str, scores: Tensor, labels: Tensor) -> Fit:
+    scores, labels = sample(scores, _ELEMENTS), sample(labels, _ELEMENTS)
     logits = scores if name.endswith("logits") else scores.logit(eps=1e-7)
     share = labels.mean()
-    chance = float(torch.special.entr(share) + torch.special.entr(1 - share))
+    error, chance, spread = _read(
+        functional.binary_cross_entropy_with_logits(logits, labels),
+        torch.special.entr(share) + torch.special.entr(1 - share),
+        _deviation(logits),
+    )
     description = (
         "chance (ln 2 = 0.6931)" if chance > 0.65 else f"chance, the entropy of the labels (about {chance:.2g})"
     )
-    error = float(functional.binary_cross_entropy_with_logits(logits, labels))
-    return Fit(error, chance, description, _deviation(logits))
+    return Fit(error, chance, description, spread)
 
 
 def _regression(prediction: Tensor, target: Tensor) -> Fit | None:
-    difference = prediction - target
-    variance = _deviation(target) ** 2
-    if not variance > 0:
+    left, right = torch.broadcast_tensors(prediction, target)
+    error, spread, deviation = _read(
+        (sample(left, _ELEMENTS) - sample(right, _ELEMENTS).to(left.device)).square().mean(),
+        _deviation(sample(prediction, _ELEMENTS)),
+        _deviation(sample(target, _ELEMENTS)).to(left.device),
+    )
+    if not deviation > 0:
         return None
-    crossed = difference.numel() > max(prediction.numel(), target.numel()) and prediction.numel() == target.numel()
+    crossed = left.numel() > prediction.numel() == target.numel()
     return Fit(
-        error=float(difference.square().mean()),
-        chance=variance,
-        description=f"chance, the variance of the targets (about {variance:.2g})",
-        spread=_deviation(prediction) / math.sqrt(variance),
-        broadcast=f"{_shape(prediction.shape)} and {_shape(target.shape)}" if crossed else "",
+        error=error,
+        chance=deviation**2,
+        description=f"chance, the variance of the targets (about {deviation**2:.2g})",
+        spread=spread / deviation,
+        broadcast=f"{list(prediction.shape)} and {list(target.shape)}" if crossed else "",
     )
 
 
-def _deviation(tensor: Tensor) -> float:
-    rows = tensor if tensor.ndim and len(tensor) >= _FEWEST_SAMPLES else tensor.flatten()
-    return float(rows.var(dim=0).mean().sqrt()) if len(rows) > 1 else math.nan
+def _deviation(rows: Tensor) -> Tensor:
+    rows = rows if len(rows) >= _FEWEST_SAMPLES else rows.flatten()
+    return rows.var(dim=0).mean().sqrt() if len(rows) > 1 else rows.new_full((), math.nan)
 
 
-def _shape(shape: Sequence[int]) -> str:
-    return str(list(shape))
+def _read(*numbers: Tensor) -> list[float]:
+    return torch.stack([number.float() for number in numbers]).tolist()

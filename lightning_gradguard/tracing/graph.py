@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from graphlib import TopologicalSorter
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from lightning_gradguard.tracing.record import Node, Value
+from lightning_gradguard.common.nodes import link, walk
+from lightning_gradguard.tracing.magnitudes import largest
+from lightning_gradguard.tracing.record import MAX_OPERATIONS, Node, Value, too_large
 
 _KEY = "gradguard"
+# A layer makes several nodes.
+_MAX_NODES = 2 * MAX_OPERATIONS
 _REARRANGING = ("ViewBackward0", "UnsafeViewBackward0", "TransposeBackward0", "PermuteBackward0", "TBackward0")
 
 
@@ -40,30 +44,25 @@ class Graph:
             value: The value.
             hidden: Parameters that the node reaches by a graph of its own, as a reentrant checkpoint does.
         """
-        pending, reached = [root], 0
-        while pending:
-            node = pending[-1]
-            reached, unlabelled = hidden if node is root else 0, []
+        nodes = _all_nodes(root, lambda node: not hasattr(node, "variable") and self.label_of(node) is None)
+        if len(nodes) > 1:
+            new = set(nodes)
+            sources = {node: [source for source, _ in node.next_functions if source in new] for node in nodes}
+            nodes = list(TopologicalSorter(sources).static_order())
+        for node in nodes:
+            reached = hidden if node is root else 0
             for source, _ in node.next_functions:
-                if source is None:
-                    continue
-                if hasattr(source, "variable"):
-                    reached |= self._bit_of(source.variable)
-                elif (label := self.label_of(source)) is not None:
-                    reached |= label[0]
-                else:
-                    unlabelled.append(source)
-            if unlabelled:
-                pending += unlabelled
-            else:
-                node.metadata[_KEY] = (self._token, reached, value)
-                pending.pop()
+                if source is not None:
+                    label = None if hasattr(source, "variable") else self.label_of(source)
+                    reached |= self._bit_of(source.variable) if label is None else label[0]
+            link(node)
+            node.metadata[_KEY] = (self._token, reached, value)
         return reached
 
     def measure(self, loss: Tensor, cleanup: ExitStack) -> list[Node]:
         """Copy the graph, and fill in the copy as the backward pass runs."""
         records = {}
-        for node in _walk(loss):
+        for node in _all_nodes(loss.grad_fn):
             label = self.label_of(node)
             record = records[node] = Node(type(node).__name__, label[1] if label else None)
             record.backward = getattr(getattr(node, "_forward_cls", None), "backward", None)
@@ -78,25 +77,8 @@ class Graph:
 
 def leaves_of(loss: Tensor) -> list[Tensor]:
     """The tensors whose ``.grad`` a backward pass from the loss would write."""
-    leaves = [node.variable for node in _walk(loss) if hasattr(node, "variable")]
+    leaves = [node.variable for node in walk([loss.grad_fn], _MAX_NODES).nodes if hasattr(node, "variable")]
     return [loss] if loss.is_leaf and loss.requires_grad else leaves
-
-
-def largest(tensor: Tensor | None) -> float | None:
-    """The largest magnitude; NaN if any element is NaN. None if there is no tensor, or it cannot be read."""
-    if tensor is None:
-        return None
-    try:
-        values = tensor.detach()
-        values = values.coalesce().values() if values.is_sparse else values
-        if not values.numel():
-            return 0.0
-        if values.is_complex() or values.dtype == torch.bool:
-            values = values.abs() if values.is_complex() else values.to(torch.uint8)
-        low, high = torch.aminmax(values)
-        return max(abs(float(high)), abs(float(low)))
-    except (RuntimeError, NotImplementedError, TypeError, ValueError):  # batched, nested and meta tensors
-        return None
 
 
 def _note_gradients(record: Node, outgoing: Sequence[Tensor | None], incoming: Sequence[Tensor | None]) -> None:
@@ -109,12 +91,8 @@ def _note_gradients(record: Node, outgoing: Sequence[Tensor | None], incoming: S
         record.outgoing = [known[id(gradient)] if id(gradient) in known else largest(gradient) for gradient in outgoing]
 
 
-def _walk(loss: Tensor) -> list[Any]:
-    nodes = [] if loss.grad_fn is None else [loss.grad_fn]
-    seen = set(nodes)
-    for node in nodes:
-        for source, _ in node.next_functions:
-            if source is not None and source not in seen:
-                seen.add(source)
-                nodes.append(source)
+def _all_nodes(root: Any, wanted: Callable[[Any], bool] | None = None) -> list[Any]:
+    nodes, complete = walk([root], _MAX_NODES, wanted)
+    if not complete:
+        raise too_large()
     return nodes

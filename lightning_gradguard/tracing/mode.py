@@ -1,4 +1,4 @@
-"""Installs the tracer in torch and takes it out again. Every private name of torch that tracing needs is here."""
+"""Installs the tracer in torch and takes it out again."""
 
 from __future__ import annotations
 
@@ -7,19 +7,27 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from functools import cache
+from types import FrameType
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._C._dynamo.eval_frame import set_eval_frame
+from torch._dynamo import eval_frame
+from torch._ops import HigherOrderOperator
+from torch.compiler import is_dynamo_compiling
+from torch.jit._builtins import _register_builtin
 from torch.overrides import TorchFunctionMode
 
-from lightning_gradguard.interruptions import pass_on_interruption
 from lightning_gradguard.tracing import operations
-from lightning_gradguard.tracing.patches import replaced
+from lightning_gradguard.tracing.forwarding import call_from, original_call
+from lightning_gradguard.tracing.patches import wrapped
 from lightning_gradguard.tracing.record import Site, Value
 from lightning_gradguard.tracing.recorder import Recorder
-from lightning_gradguard.tracing.sites import site_of
+from lightning_gradguard.tracing.sites import is_called_by_operator, site_of
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 _BACKWARDS = (Tensor.backward, torch.autograd.backward)
 _QUERIES = frozenset({
     "shape", "size", "dim", "ndim", "dtype", "device", "requires_grad", "is_leaf", "grad_fn", "numel", "len",
@@ -32,72 +40,133 @@ class Enough(BaseException):
     """Ends a replay. It is no ``Exception``, so that the user's code does not catch it."""
 
 
+class _CompiledCall(NamedTuple):
+    """A running call of a compiled function; ``recording`` if it took the mode off torch's stack."""
+
+    frame: FrameType
+    site: Site | None
+    recording: bool
+
+
+class _Thread(threading.local):
+    mode: _Mode | None = None
+
+
+_thread = _Thread()
+
+
 class _Mode(TorchFunctionMode):
     """Calls each operation as it is and tells the recorder. A fault of the recorder only ends the recording."""
 
-    def __init__(self, recorder: Recorder, rehearsed_passes: int) -> None:
+    def __init__(self, recorder: Recorder, patch: bool, rehearsed_passes: int) -> None:
         super().__init__()
+        self.recorder = recorder
+        self._patch = patch
         self._rehearsed_passes = rehearsed_passes
-        self._recorder = recorder
         self._owner = os.getpid(), threading.get_ident()
+        self._patches = ExitStack()
+        self._compiled: _CompiledCall | None = None
+        self._inside_unseen = False
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        if torch.compiler.is_compiling():
+        if is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
-        return self.run(func, operations.name_of(func), args, kwargs or {}, sys._getframe(1))
+        kwargs, caller = original_call(func, args, kwargs or {}, sys._getframe(1))
+        return self.run(func, operations.name_of(func), args, kwargs, caller)
 
-    def run(self, func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], caller: Any) -> Any:
-        recorder = self._recorder
-        site = None
-        if name not in _QUERIES and recorder.trace.error is None and self.is_mine():
-            site = self._safely(site_of, caller, recorder.module_names)
-        del caller
+    def run(
+        self, func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], caller: FrameType | None
+    ) -> Any:
+        recorder = self.recorder
         if self._rehearsed_passes and func in _BACKWARDS:
             return self._rehearse(args)
+        site = None if name in _QUERIES else self._site_of(caller)
         if site is None:
-            return func(*args, **kwargs)
+            return call_from(caller, func, args, kwargs)
+        if torch._C._are_functorch_transforms_active():
+            return self._run_unseen(func, operations.TRANSFORMED, args, kwargs, caller, site)
         if func in _BACKWARDS:
-            return self._backward(func, args, kwargs, site)
+            with ExitStack() as hooks:
+                for loss in operations.tensors_in(args[:1]):
+                    recorder.safely(recorder.begin_backward, loss, site, hooks)
+                result = call_from(caller, func, args, kwargs)
+            recorder.safely(recorder.end_backward)
+            return result
         if func is torch.autograd.grad:
-            self._safely(recorder.note_differentiated, args[1:2])
+            recorder.safely(recorder.note_differentiated, args[1:2])
             name = name if kwargs.get("create_graph") else operations.GRAPHLESS_GRAD
-        inputs: list[Value] | None = self._safely(recorder.inputs_of, name, args, kwargs, site)
-        result = func(*args, **kwargs)
-        if inputs is not None:
-            self._safely(recorder.record, name, args, kwargs, inputs, result, site)
+        inputs: list[Value] = recorder.safely(recorder.inputs_of, name, args, kwargs, site)
+        result = call_from(caller, func, args, kwargs)
+        recorder.safely(recorder.record, name, args, kwargs, inputs, result, site)
         return result
 
-    def is_mine(self) -> bool:
-        """A forked worker inherits the mode, and every thread sees the patches."""
-        return self._owner == (os.getpid(), threading.get_ident())
+    def run_whole(self, func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], caller: FrameType) -> Any:
+        """Record a call as one operation, and nothing inside it."""
+        if self._compiled is not None:
+            site = self._compiled.site
+        else:
+            site = self._site_of(caller) if self in _current_modes() else None
+        if site is None or self._inside_unseen:
+            return call_from(caller, func, args, kwargs)
+        self._inside_unseen = True
+        try:
+            with _without(self):
+                return self._run_unseen(func, name, args, kwargs, caller, site)
+        finally:
+            self._inside_unseen = False
 
-    def _backward(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], site: Site) -> Any:
-        losses = [loss for loss in operations.operands(args[:1]) if isinstance(loss, Tensor)]
-        with ExitStack() as hooks:
-            for loss in losses:
-                self._safely(self._recorder.begin_backward, loss, site, hooks)
-            result = func(*args, **kwargs)
-        self._safely(self._recorder.end_backward)
+    def apply_patches(self) -> None:
+        for owner, name, wrap in _PATCHES if self._patch else ():
+            self._patches.enter_context(wrapped(owner, name, wrap))
+
+    def remove_patches(self) -> None:
+        self._patches.close()
+
+    def note_compiler(self, switching: FrameType, compiler: Any) -> Any:
+        """Leave torch for as long as a compiled function runs, and return the compiler to switch to.
+
+        The compiler would compile the mode and the patches into it, and compile it again once they are gone.
+        """
+        call = self._compiled
+        if call is None and compiler is None and is_called_by_operator(switching):
+            # A trace may force eager mode, in which `torch.cond` gives no gradient to what its branches close over.
+            compiler = switching.f_locals.get("callback")
+        if call is None and compiler is not None:
+            recording = self in _current_modes()
+            site = self._site_of(switching.f_back) if recording else None
+            self._compiled = _CompiledCall(switching, site, recording)
+            self.remove_patches()
+            _remove(self)
+        elif call is not None and call.frame is switching:
+            self._compiled = None
+            if call.site is not None and not is_called_by_operator(switching):
+                self.recorder.safely(self.recorder.record_compiled, switching.f_locals, call.site)
+            self.apply_patches()
+            if call.recording:
+                _insert(self)
+        return compiler
+
+    def _site_of(self, caller: FrameType | None) -> Site | None:
+        # A forked worker inherits the mode.
+        if self._owner != (os.getpid(), threading.get_ident()):
+            return None
+        site: Site | None = self.recorder.safely(site_of, caller, self.recorder.module_names)
+        return site
+
+    def _run_unseen(
+        self, func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], caller: FrameType | None, site: Site
+    ) -> Any:
+        result = call_from(caller, func, args, kwargs)
+        self.recorder.safely(self.recorder.record_unseen, name, [args, kwargs], result, site)
         return result
 
     def _rehearse(self, args: Sequence[Any]) -> None:
-        for loss in operations.operands(args[:1]):
-            if isinstance(loss, Tensor):
-                self._recorder.rehearse_backward(loss)
-        if len(self._recorder.trace.passes) >= self._rehearsed_passes:
+        for loss in operations.tensors_in(args[:1]):
+            self.recorder.rehearse_backward(loss)
+        if len(self.recorder.trace.passes) >= self._rehearsed_passes or self.recorder.trace.error is not None:
             raise Enough
-
-    def _safely(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        try:
-            # Subclasses and the user's own modes must not see the recorder's operations.
-            with torch._C.DisableTorchFunction():
-                return function(*arguments)
-        except Exception as error:
-            pass_on_interruption(error)
-            self._recorder.trace.error = error
-            return None
 
 
 @contextmanager
@@ -109,17 +178,17 @@ def recording(recorder: Recorder, patch: bool = True, rehearsed_passes: int = 0)
         patch: Whether attributes of torch may be replaced meanwhile.
         rehearsed_passes: If given, backward passes write no ``.grad``, and after this many ``Enough`` is raised.
     """
-    mode = _Mode(recorder, rehearsed_passes)
+    mode = _Mode(recorder, patch, rehearsed_passes)
     with ExitStack() as cleanup:
+        cleanup.callback(setattr, _thread, "mode", _thread.mode)
+        _thread.mode = mode
         if patch:
-            cleanup.enter_context(replaced(torch.overrides, "has_torch_function", _blind_to(mode)))
-            for kind in (nn.Parameter, torch.autograd.Variable):
-                cleanup.enter_context(replaced(type(kind), "__call__", _visible_constructor(mode, kind.__name__)))
-        # Other modes are entered and left around ours, so it goes to the bottom and is removed by identity.
-        modes = _current_modes()
-        bottom = 1 if modes and type(modes[0]).__name__ == "DeviceContext" else 0
-        cleanup.callback(lambda: _set_modes([other for other in _current_modes() if other is not mode]))
-        _set_modes([*modes[:bottom], mode, *modes[bottom:]])
+            cleanup.enter_context(wrapped(eval_frame, "_maybe_set_eval_frame", _noting_compiler))
+            cleanup.enter_context(wrapped(HigherOrderOperator, "__call__", _as_one_operation))
+        cleanup.callback(mode.remove_patches)
+        mode.apply_patches()
+        cleanup.callback(_remove, mode)
+        _insert(mode)
         yield
 
 
@@ -134,39 +203,113 @@ def _set_modes(modes: Sequence[Any]) -> None:
         torch.overrides._push_mode(mode)
 
 
+def _insert(mode: _Mode) -> None:
+    """Other modes are entered and left around ours, so it goes to the bottom and is removed by identity."""
+    modes = _current_modes()
+    bottom = 1 if modes and type(modes[0]).__name__ == "DeviceContext" else 0
+    _set_modes([*modes[:bottom], mode, *modes[bottom:]])
+
+
+def _remove(mode: _Mode) -> None:
+    _set_modes([other for other in _current_modes() if other is not mode])
+
+
 @contextmanager
 def _without(mode: _Mode) -> Iterator[None]:
     modes = _current_modes()
-    _set_modes([other for other in modes if other is not mode])
+    _remove(mode)
     try:
         yield
     finally:
         _set_modes(modes)
 
 
-def _blind_to(mode: _Mode) -> Callable[[Any], bool]:
+def _uncompiled(function: Function) -> Function:
+    """The compiler takes up any Python function that is called while it is on, in whichever thread."""
+    eval_frame.skip_code(function.__code__)
+    return function
+
+
+def _noting_compiler(switch: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """A compiled function calls ``switch`` with the compiler as it starts, and once more as it ends."""
+
+    @_uncompiled
+    def noting(compiler: Any) -> Any:
+        prior = switch(None)
+        if (mode := _thread.mode) is not None:
+            compiler = mode.note_compiler(sys._getframe(1), compiler)
+        switch(compiler)
+        return prior
+
+    return noting
+
+
+@cache
+def _overlooking_mode(original: Callable[[Any], bool]) -> Callable[[Any], bool]:
     """Attention layers leave their fused path under any mode, which would change the last bits of their results."""
-    original = torch.overrides.has_torch_function
 
+    @_uncompiled
     def has_torch_function(arguments: Any) -> bool:
-        if torch.compiler.is_compiling():
-            return bool(original(arguments))
+        if is_dynamo_compiling() or (mode := _thread.mode) is None:
+            return original(arguments)
         with _without(mode):
-            return bool(original(arguments))
+            return original(arguments)
 
+    # TorchScript knows the function by its address, which the cache keeps in use.
+    _register_builtin(has_torch_function, "aten::has_torch_function")
     return has_torch_function
 
 
-def _visible_constructor(mode: _Mode, name: str) -> Callable[..., Any]:
+def _visible_constructor(original: Callable[..., Any]) -> Callable[..., Any]:
     """``Parameter(x)`` and ``Variable(x)`` cut the graph without passing through any mode."""
 
-    def construct(kind: type, *args: Any, **kwargs: Any) -> Any:
-        def plain(*arguments: Any, **keywords: Any) -> Any:
-            return type.__call__(kind, *arguments, **keywords)
-
-        if torch.compiler.is_compiling() or mode not in _current_modes():
-            return plain(*args, **kwargs)
+    @_uncompiled
+    def construct(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or (mode := _thread.mode) is None or mode not in _current_modes():
+            return original(kind, *args, **kwargs)
+        name = "Parameter" if issubclass(kind, nn.Parameter) else "Variable"
         with _without(mode):
-            return mode.run(plain, name, args, kwargs, sys._getframe(1))
+            return mode.run(original.__get__(kind), name, args, kwargs, sys._getframe(1))
 
     return construct
+
+
+def _as_one_operation(original: Any) -> Callable[..., Any]:
+    """No mode sees TorchScript, and what a higher-order operator runs must not be disturbed."""
+
+    @_uncompiled
+    def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        bound = original.__get__(function)
+        if is_dynamo_compiling() or (mode := _thread.mode) is None:
+            return bound(*args, **kwargs)
+        set_eval_frame(compiler := set_eval_frame(None))
+        if compiler:
+            return bound(*args, **kwargs)
+        name = function.name() if isinstance(function, HigherOrderOperator) else operations.SCRIPTED
+        return mode.run_whole(bound, name, args, kwargs, sys._getframe(1))
+
+    return call
+
+
+def _forgetting(swap: Callable[[Tensor, Tensor], None]) -> Callable[[Tensor, Tensor], None]:
+    """``swap_tensors``, which ``Module.to`` and ``load_state_dict`` may use, refuses a tensor with a weak reference."""
+
+    @_uncompiled
+    def swap_tensors(t1: Tensor, t2: Tensor) -> None:
+        if (mode := _thread.mode) is None:
+            return swap(t1, t2)
+        mode.recorder.forget(t1, t2)
+        with _without(mode):
+            return swap(t1, t2)
+
+    return swap_tensors
+
+
+_PATCHES: Sequence[tuple[object, str, Callable[[Any], Any]]] = (
+    (torch.overrides, "has_torch_function", _overlooking_mode),
+    (type(nn.Parameter), "__call__", _visible_constructor),
+    (type(torch.autograd.Variable), "__call__", _visible_constructor),
+    (torch.utils, "swap_tensors", _forgetting),
+    (torch.jit.ScriptFunction, "__call__", _as_one_operation),
+    (torch._C.ScriptMethod, "__call__", _as_one_operation),
+)

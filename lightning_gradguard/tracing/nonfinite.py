@@ -52,7 +52,7 @@ def _in_forward(value: Value) -> Birth:
         value = min(nans, key=_index)
     overflow = _overflow_behind(value)
     if overflow is None and not _is_nan(value.largest):
-        return _born(_first_infinity(value))
+        return _born(_first_infinity(value, {}))
     if overflow is None:
         return _born(value, masked=any(_is_bad(source.largest) for source in value.inputs))
     return _born(overflow)
@@ -67,25 +67,35 @@ def _born(value: Value, masked: bool = False) -> Birth:
 
 def _overflow_behind(value: Value) -> Value | None:
     """The first computed infinity near a value. A division can hide one as a zero, which then meets a logarithm."""
-    nearby, found = [value], None
-    for _ in range(_LOOK_BACK + 1):
-        origins = [_first_infinity(near) for near in nearby if near.largest == math.inf]
-        found = min([*(o for o in origins if not _is_mask(o)), *filter(None, [found])], key=_index, default=None)
-        nearby = list({source for near in nearby if not near.state for source in near.inputs})
+    origins: dict[Value, Value] = {}
+    found = _overflow_near(value, origins)
+    while found is not None and found is not value:
+        value, found = found, _overflow_near(found, origins) or found
     if found is None:
         return None
-    deeper = _overflow_behind(found) if found is not value else None
-    found = deeper or found
     # A sum can overflow on exponentials that just fit.
     huge = [s for s in found.inputs if s.name.startswith("exp") and (s.largest or 0) > _NEARLY_OVERFLOWED]
     return huge[0] if huge else found
 
 
-def _first_infinity(value: Value) -> Value:
-    while infinite := [source for source in value.inputs if _is_bad(source.largest)]:
+def _overflow_near(value: Value, origins: dict[Value, Value]) -> Value | None:
+    nearby, found = {value}, []
+    for _ in range(_LOOK_BACK + 1):
+        found += [_first_infinity(near, origins) for near in nearby if near.largest == math.inf]
+        nearby = {source for near in nearby if not near.state for source in near.inputs}
+    return min((origin for origin in set(found) if not _is_mask(origin)), key=_index, default=None)
+
+
+def _first_infinity(value: Value, origins: dict[Value, Value]) -> Value:
+    """``origins`` holds the answers so far, so that no way is walked twice."""
+    way = []
+    while value not in origins and (infinite := [source for source in value.inputs if _is_bad(source.largest)]):
+        way.append(value)
         computed = [source for source in infinite if not _is_mask(source)]
         value = min(computed or infinite, key=_index)
-    return value
+    origin = origins.get(value, value)
+    origins.update(dict.fromkeys(way, origin))
+    return origin
 
 
 def _is_mask(value: Value) -> bool:

@@ -30,6 +30,10 @@ KEEP_VALUES = frozenset({"detach_", "requires_grad_", "requires_grad=", "data=",
 """Change a tensor in place, but not its memory."""
 GRAPHLESS_GRAD = "autograd.grad"
 """Without ``create_graph``. Its result depends on all that the differentiated value does."""
+TRANSFORMED = "torch.func"
+"""Any operation under ``vmap`` or another transform, where axes and gradients are not what they seem."""
+COMPILED = "torch.compile"
+SCRIPTED = "TorchScript"
 
 _CONVERSIONS = frozenset({"__float__", "__int__", "__bool__", "__index__", "__complex__"})
 _ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "pow", "matmul", "and", "or", "xor", "mod", "floordiv")
@@ -55,6 +59,10 @@ def tensors_of_batch(data: Any) -> list[Tensor]:
     tensors: list[Tensor] = []
     apply_to_collection(data, Tensor, tensors.append, allow_frozen=True)
     return tensors
+
+
+def tensors_in(arguments: Iterable[Any]) -> list[Tensor]:
+    return [operand for operand in operands(arguments) if isinstance(operand, Tensor)]
 
 
 def operands(arguments: Iterable[Any], depth: int = 3) -> Iterator[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,6 +11,12 @@ from lightning_gradguard.source.frames import Stack
 
 BATCH = 1
 """The bit of the training batch. Parameters have the higher bits."""
+MAX_OPERATIONS = 200_000
+_MAX_OF_A_LINE = 32
+
+
+def too_large() -> OverflowError:
+    return OverflowError(f"the step has more than {MAX_OPERATIONS} operations")
 
 
 @dataclass(slots=True)
@@ -71,12 +78,13 @@ class Value:
         largest: In a deep trace, the largest magnitude; NaN or infinite if an element is.
         spread: In a deep trace, for a layer's output: the variation between rows, relative to their size.
         hooked_at: Where a gradient hook was registered on it.
+        unseen: It came out of code that the tracer does not look into. It is taken to depend on all that went in.
     """
 
     index: int
     name: str
     site: Site
-    inputs: tuple[Value, ...] = ()
+    inputs: tuple[Value, ...] = field(default=(), repr=False)
     flow: int = 0
     real: int = 0
     smooth: bool = True
@@ -92,6 +100,7 @@ class Value:
     spread: float | None = None
     fit: Fit | None = None
     hooked_at: Stack = ()
+    unseen: bool = False
 
     @property
     def applies_weights(self) -> bool:
@@ -115,7 +124,7 @@ class Node:
     name: str
     value: Value | None
     parameter: int = 0
-    edges: list[tuple[Node, int] | None] = field(default_factory=list)
+    edges: list[tuple[Node, int] | None] = field(default_factory=list, repr=False)
     incoming: list[float | None] = field(default_factory=list)
     outgoing: list[float | None] = field(default_factory=list)
     backward: object = None
@@ -173,6 +182,17 @@ class Trace:
             for source in value.inputs:
                 consumers.setdefault(source, []).append(value)
         return consumers
+
+
+def few_of_each_line(values: Iterable[Value]) -> list[Value]:
+    """Bounds an analysis that takes a walk for each value. A long loop repeats its lines, and says nothing new."""
+    counts: Counter[Stack] = Counter()
+    few = []
+    for value in values:
+        counts[value.site.stack] += 1
+        if counts[value.site.stack] <= _MAX_OF_A_LINE:
+            few.append(value)
+    return few
 
 
 def ancestors(values: Iterable[Value]) -> Iterator[Value]:

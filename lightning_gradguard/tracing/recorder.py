@@ -2,47 +2,29 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, Generic, TypeVar
+from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from torch.nn.parameter import is_lazy
+from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_gradguard.common.names import clean
+from lightning_gradguard.common.failures import OWN_ERRORS
+from lightning_gradguard.common.names import clean, is_within
 from lightning_gradguard.source.frames import Stack
 from lightning_gradguard.tracing import fits, operations
-from lightning_gradguard.tracing.graph import Graph, largest, leaves_of
-from lightning_gradguard.tracing.record import BATCH, Pass, Site, Trace, Value
+from lightning_gradguard.tracing.graph import Graph, leaves_of
+from lightning_gradguard.tracing.magnitudes import is_readable, largest
+from lightning_gradguard.tracing.record import BATCH, MAX_OPERATIONS, Pass, Site, Trace, Value, too_large
 
-Item = TypeVar("Item")
 _NOWHERE = Site()
-_MAX_VALUES = 200_000
 _MAX_NUMBERS = 64
 _LOSSES = fits.CLASSIFICATION | fits.BINARY | fits.REGRESSION
-
-
-class _ByIdentity(Generic[Item]):
-    """A mapping that neither compares its keys nor keeps them alive."""
-
-    def __init__(self) -> None:
-        self._entries: dict[int, tuple[weakref.ref[Any], Item]] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._entries)
-
-    def __setitem__(self, key: object, item: Item) -> None:
-        self._entries[id(key)] = weakref.ref(key), item
-
-    def get(self, key: object) -> Item | None:
-        entry = self._entries.get(id(key))
-        return entry[1] if entry is not None and entry[0]() is key else None
-
-    def items(self) -> list[tuple[Any, Item]]:
-        return [(key, item) for reference, item in self._entries.values() if (key := reference()) is not None]
 
 
 class Recorder:
@@ -65,19 +47,35 @@ class Recorder:
         self._bits = {id(tensor): self.trace.bits[name] for name, tensor in parameters.items()}
         self._state = {id(tensor) for tensor in (*self._parameters, *model.buffers())}
         self._graph = Graph(lambda tensor: self._bits.get(id(tensor), 0))
-        self._values: _ByIdentity[Value] = _ByIdentity()
-        self._writes: _ByIdentity[Value] = _ByIdentity()
-        self._arrays: _ByIdentity[Value] = _ByIdentity()
-        self._created: _ByIdentity[Value | None] = _ByIdentity()
-        self._parameter_storages: _ByIdentity[int] = _ByIdentity()
+        # The latest value of each tensor and array, and of each storage that was written to or filled unseen.
+        self._values = WeakIdKeyDictionary()
+        self._writes = WeakIdKeyDictionary()
+        self._unseen = WeakIdKeyDictionary()
+        self._arrays_by_address: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self._created = WeakIdKeyDictionary()
+        # The bit of the parameter in each storage, and the parameter whose gradient is in each.
+        self._parameter_storages = WeakIdKeyDictionary()
+        self._gradients = WeakIdKeyDictionary()
         # Held, so that no other number takes their address.
         self._numbers: dict[int, tuple[object, Value]] = {}
         self._no_grad: Stack = ()
-        self._gradients: _ByIdentity[Tensor] = _ByIdentity()
         # Without a batch, every tensor that the trace finds ready counts as data.
         self._found = BATCH if data is None else 0
         for tensor in operations.tensors_of_batch(data):
-            self._note_batch(tensor)
+            self.safely(self._note_batch, tensor)
+
+    def safely(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Do a part of the recording inside the user's step. A failure ends the recording, and nothing else."""
+        if self.trace.error is not None:
+            return None
+        try:
+            # Subclasses and the user's own modes must not see what the recorder reads.
+            with torch._C.DisableTorchFunction():
+                return function(*arguments)
+        except OWN_ERRORS as error:
+            # A traceback holds the step's frames, and so its activations.
+            self.trace.error = error.with_traceback(None) if isinstance(error, OverflowError) else error
+            return None
 
     def inputs_of(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], site: Site) -> list[Value]:
         """The values that an operation is about to read."""
@@ -92,11 +90,10 @@ class Recorder:
         self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], inputs: list[Value], result: Any, site: Site
     ) -> None:
         """Note an operation that has run."""
-        if len(self.trace.values) > _MAX_VALUES:
-            raise OverflowError(f"the step has more than {_MAX_VALUES} operations")
+        if isinstance(result, Tensor) and _is_placeholder(result):
+            return
         self.trace.opaque |= site.compiled
-        if site.module is not None and site.module not in self.trace.calls:
-            self.trace.calls[site.module] = site.stack
+        self._note_call(site)
         if name == "_set_grad_enabled":
             if not args[0] and not self._no_grad:
                 self._no_grad = site.stack
@@ -109,12 +106,36 @@ class Recorder:
         elif name.endswith(("_", "=")) or kwargs.get("inplace") or kwargs.get("out") is not None:
             self._in_place(name, args, kwargs, inputs, site)
         else:
-            for output in operations.operands([result]):
-                if isinstance(output, Tensor) and not is_lazy(output) and all(output is not given for given in args):
+            for output in operations.tensors_in([result]):
+                if not _is_placeholder(output) and all(output is not given for given in args):
                     value = self._produce(name, output, inputs, site)
                     self._note_operands(value, args, kwargs)
                     if name == "Parameter":
                         self._created[output] = value
+
+    def record_unseen(self, name: str, arguments: Sequence[Any], result: Any, site: Site) -> None:
+        """Note a call of which only the arguments and the result are known."""
+        given = [*map(_unwrapped, operations.operands(arguments, depth=4))]
+        outputs = [tensor for tensor in map(_unwrapped, operations.tensors_in([result])) if not _is_placeholder(tensor)]
+        if not outputs:
+            return
+        self._note_call(site)
+        if site.module is not None and issubclass(self.trace.classes[site.module], torch.jit.ScriptModule):
+            named = zip(self.trace.bits, self._parameters, strict=True)
+            given += [parameter for name, parameter in named if is_within(name, site.module)]
+        inputs = [value for operand in given if (value := self._lookup(operand, site)) is not None]
+        for output in outputs:
+            if id(output) not in self._state:
+                value = self._produce(name, output, inputs, site)
+                value.unseen = True
+                if (storage := _storage(output)) is not None:
+                    self._unseen[storage] = value
+
+    def record_compiled(self, variables: Mapping[str, Any], site: Site) -> None:
+        """Note a call of a compiled function, from the variables of the wrapper that ran it."""
+        self.trace.opaque = self._new(operations.COMPILED, site, ()).unseen = True
+        arguments = [variables.get("args"), variables.get("kwargs")]
+        self.record_unseen(operations.COMPILED, arguments, variables.get("result"), site)
 
     def begin_backward(self, loss: Tensor, site: Site, cleanup: ExitStack) -> None:
         nodes = self._graph.measure(loss, cleanup) if self.trace.deep else []
@@ -127,19 +148,19 @@ class Recorder:
     def note_loss(self, loss: Tensor) -> None:
         """Note a loss that has no graph."""
         with ExitStack() as hooks:
-            self.begin_backward(loss, _NOWHERE, hooks)
+            self.safely(self.begin_backward, loss, _NOWHERE, hooks)
 
     def run_backward(self, loss: Tensor) -> None:
         """Trace a backward pass that GradGuard itself starts."""
         with ExitStack() as hooks:
-            self.begin_backward(loss, _NOWHERE, hooks)
+            self.safely(self.begin_backward, loss, _NOWHERE, hooks)
             if loss.requires_grad:
                 loss.backward()
 
     def rehearse_backward(self, loss: Tensor) -> None:
         """Trace a backward pass without writing any ``.grad``, which would also wake DDP."""
         with ExitStack() as hooks:
-            self.begin_backward(loss, _NOWHERE, hooks)
+            self.safely(self.begin_backward, loss, _NOWHERE, hooks)
             if self.trace.deep and (leaves := leaves_of(loss)):
                 torch.autograd.grad(loss, leaves, torch.ones_like(loss), retain_graph=True, allow_unused=True)
 
@@ -147,7 +168,7 @@ class Recorder:
         if self.trace.deep:
             self.trace.erasures.clear()
             for tensor in self._parameters:
-                if tensor.grad is not None and (storage := _storage(tensor.grad)) is not None:
+                if tensor.is_leaf and tensor.grad is not None and (storage := _storage(tensor.grad)) is not None:
                     self._gradients[storage] = tensor
 
     def note_differentiated(self, tensors: Sequence[Any]) -> None:
@@ -156,32 +177,50 @@ class Recorder:
                 self._created[tensor] = None
             self.trace.differentiated |= self._bits.get(id(tensor), 0)
 
+    def forget(self, *tensors: Tensor) -> None:
+        for tensor in tensors:
+            self._values.pop(tensor, None)
+            self._created.pop(tensor, None)
+
+    def _note_call(self, site: Site) -> None:
+        if site.module is not None:
+            self.trace.calls.setdefault(site.module, site.stack)
+
     def _note_batch(self, tensor: Tensor) -> None:
         value = self._values[tensor] = self._describe(self._new("", _NOWHERE, ()), tensor)
         value.flow |= BATCH
 
     def _lookup(self, operand: object, site: Site) -> Value | None:
         if isinstance(operand, Tensor):
-            return None if is_lazy(operand) else self._value_of(operand, site)
+            return None if _is_placeholder(operand) else self._value_of(operand, site)
         if isinstance(operand, np.ndarray):
-            return self._arrays.get(operand)
+            known: Value | None = self._values.get(operand)
+            return known
         entry = self._numbers.get(id(operand))
         return None if entry is None else entry[1]
 
     def _value_of(self, tensor: Tensor, site: Site) -> Value:
-        value = self._values.get(tensor)
-        write = self._writes.get(_storage(tensor)) if self._writes else None
+        value: Value | None = self._values.get(tensor)
+        write = _get(self._writes, _storage(tensor)) if self._writes else None
+        if value is None and write is None and self._unseen and id(tensor) not in self._state:
+            # A transform hands back a view of what it computed.
+            write = _get(self._unseen, _storage(tensor))
         if write is not None and (value is None or write.index > value.index):
             # Another tensor wrote to this one's memory.
             value = self._produce(write.name, tensor, [write] if value is None else [value, write], write.site)
-            value.no_grad = write.no_grad
+            value.no_grad, value.unseen = write.no_grad, write.unseen
             return value
-        node = tensor.grad_fn
+        node = _node_of(tensor)
         if node is not None and self._graph.label_of(node) is None:
             return self._adopt(tensor, node, value, site)
         # `toggle_optimizer` changes what a parameter is within a step.
         if value is None or (value.state and not value.name and bool(value.real) != tensor.requires_grad):
-            shared = [source for array, source in self._arrays.items() if _shares_memory(array, tensor)]
+            array = (
+                self._arrays_by_address.get(tensor.data_ptr())
+                if self._arrays_by_address and _is_on_host(tensor)
+                else None
+            )
+            shared = [] if array is None else [self._values[array]]
             value = self._new("from_numpy" if shared else "", site if shared else _NOWHERE, shared)
             self._values[tensor] = self._describe(value, tensor)
             value.flow |= 0 if value.state else self._found
@@ -199,6 +238,8 @@ class Recorder:
         return value
 
     def _new(self, name: str, site: Site, inputs: Sequence[Value]) -> Value:
+        if len(self.trace.values) > MAX_OPERATIONS:
+            raise too_large()
         value = Value(len(self.trace.values), name, site, tuple(inputs))
         for source in inputs:
             value.flow |= source.flow
@@ -206,7 +247,7 @@ class Recorder:
         return value
 
     def _describe(self, value: Value, tensor: Tensor) -> Value:
-        if (node := tensor.grad_fn) is not None:
+        if (node := _node_of(tensor)) is not None:
             label = self._graph.label_of(node)
             value.real = self._graph.claim(node, value) if label is None else label[0]
         elif tensor.requires_grad:
@@ -258,9 +299,7 @@ class Recorder:
             self._note_erasures(target, site)
         if name.startswith("requires_grad") or (name.endswith("=") and name != "data="):
             return
-        targets = [
-            tensor for tensor in operations.operands([target]) if isinstance(tensor, Tensor) and not is_lazy(tensor)
-        ]
+        targets = [tensor for tensor in operations.tensors_in([target]) if not _is_placeholder(tensor)]
         for tensor in targets:
             # A `_foreach_` operation pairs its lists element by element; only a single target has all the inputs.
             sources = inputs if len(targets) == 1 else [self._value_of(tensor, site)]
@@ -276,13 +315,13 @@ class Recorder:
             for parameter in self._parameters:
                 if not is_lazy(parameter) and (storage := _storage(parameter)) is not None:
                     self._parameter_storages[storage] = self._bits[id(parameter)]
-        if bit := self._bits.get(id(tensor)) or self._parameter_storages.get(_storage(tensor)):
+        if bit := self._bits.get(id(tensor)) or _get(self._parameter_storages, _storage(tensor)):
             self.trace.overwrites.append((bit, site.stack))
 
     def _note_erasures(self, target: object, site: Site) -> None:
         for tensor in operations.operands([target]):
             if isinstance(tensor, Tensor):
-                owner = tensor if id(tensor) in self._bits else self._gradients.get(_storage(tensor))
+                owner = tensor if id(tensor) in self._bits else _get(self._gradients, _storage(tensor))
                 if owner is not None and not largest(owner.grad):
                     self.trace.erasures.append((self._bits[id(owner)], site.stack))
 
@@ -290,7 +329,8 @@ class Recorder:
         value = self._new(name, site, inputs)
         value.escaped, value.smooth = True, name != "bool()" and all(source.smooth for source in inputs)
         if isinstance(result, np.ndarray):
-            self._arrays[result] = value
+            self._values[result] = value
+            self._arrays_by_address[result.ctypes.data] = result
         elif value.flow:
             # Small integers and booleans are shared objects, so their identity says nothing.
             taken = [part for part in operations.operands([result]) if isinstance(part, float | complex)]
@@ -309,5 +349,27 @@ def _storage(tensor: Tensor) -> object:
         return None
 
 
-def _shares_memory(array: Any, tensor: Tensor) -> bool:
-    return tensor.device.type == "cpu" and _storage(tensor) is not None and array.ctypes.data == tensor.data_ptr()
+def _is_on_host(tensor: Tensor) -> bool:
+    return tensor.is_cpu and is_readable(tensor) and _storage(tensor) is not None
+
+
+def _is_placeholder(tensor: Tensor) -> bool:
+    """It stands for numbers that do not exist, and so has no part in the step."""
+    return is_lazy(tensor) or tensor.is_meta or isinstance(tensor, FakeTensor)
+
+
+def _unwrapped(operand: Any) -> Any:
+    while isinstance(operand, Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(operand):
+        operand = torch._C._functorch.get_unwrapped(operand)
+    return operand
+
+
+def _node_of(tensor: Tensor) -> Any:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # a view that was taken without gradients, and whose base has changed since
+        return None
+
+
+def _get(table: WeakIdKeyDictionary, key: object) -> Any:
+    return None if key is None else table.get(key)

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 
 from lightning_gradguard.tracing.cause import Cause
 from lightning_gradguard.tracing.causes import reached
-from lightning_gradguard.tracing.cuts import Cut, blame, find_cuts
+from lightning_gradguard.tracing.cuts import blame, find_cuts
 from lightning_gradguard.tracing.record import BATCH, Trace, Value
-from lightning_gradguard.tracing.terms import Terms
+from lightning_gradguard.tracing.terms import Terms, parts_of
 
 
 def cuts_under_penalty(trace: Trace, trainable: int) -> Iterator[Cause]:
@@ -47,15 +47,20 @@ def cut_lookups(trace: Trace, trainable: int) -> Iterator[tuple[Cause, bool]]:
 def _causes(trace: Trace, starts: Sequence[Value], wanted: int, trainable: int, live: set[Value]) -> Iterator[Cause]:
     connected = reached(trace)
     cuts = [] if trace.opaque else find_cuts(trace, starts, wanted | (trainable & ~connected))
-    cuts = [cut for cut in cuts if cut.smooth and not _stops_a_copy(cut, live)]
+    copies = _copies(trace, live) if cuts else set()
+    cuts = [cut for cut in cuts if cut.smooth and not cut.value.unseen and cut.source not in copies]
     # A parameter that has no other gradient gets a finding of its own for this line.
     causes = blame(cuts, [backward.loss for backward in trace.passes])
     return (cause for cause in causes if not cause.parameters & ~connected)
 
 
-def _stops_a_copy(cut: Cut, live: set[Value]) -> bool:
-    """The value has a gradient another way, or an addend of it has, as in a straight-through estimator."""
-    return any(value in live and not value.state for value in Terms(cut.source).members)
+def _copies(trace: Trace, live: set[Value]) -> set[Value]:
+    """The values that have a gradient another way, or of which an addend has, as in a straight-through estimator."""
+    copies = {value for value in live if not value.state}
+    for value in trace.values:
+        if not copies.isdisjoint(parts_of(value)):
+            copies.add(value)
+    return copies
 
 
 def _live(trace: Trace) -> set[Value]:

@@ -7,7 +7,7 @@ from functools import cache
 import torch
 from torch import nn
 
-from lightning_gradguard.interruptions import pass_on_interruption
+from lightning_gradguard.common.failures import OWN_ERRORS
 from lightning_gradguard.tracing.mode import recording
 from lightning_gradguard.tracing.recorder import Recorder
 
@@ -31,7 +31,6 @@ def why_tracing_fails() -> str:
         (loss,) = (backward.loss for backward in trace.passes)
         if (loss.real, loss.flow) != (trace.mask(["used"]), trace.mask(tensors)) or len(trace.values) != count:
             return "a test trace gave a wrong result"
-    except Exception as error:
-        pass_on_interruption(error)
+    except OWN_ERRORS as error:
         return f"a test trace raised {error!r}"
     return ""

@@ -10,19 +10,23 @@ from types import FrameType
 import torch
 
 from lightning_gradguard.source.files import remember
-from lightning_gradguard.source.frames import Frame, is_generated, origin_of
+from lightning_gradguard.source.frames import Frame, is_forwarding, is_generated, origin_of
 from lightning_gradguard.tracing.record import Site
 
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 _OPTIMIZERS = os.path.join(_TORCH, "optim", "")
 _FUNCTIONS = os.path.join(_TORCH, "autograd", "function.py")
 _COMPILED = os.path.join(_TORCH, "_functorch", "_aot_autograd", "")
+_OPERATORS = os.path.join(_TORCH, "_higher_order_ops", ""), os.path.join(_TORCH, "nn", "attention", "")
 _OURS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+# torch's functions that run a model only to write down its graph.
+_EXPORTERS = frozenset({"trace", "trace_module", "_get_trace_graph", "script", "export"})
 _DISPATCH = frozenset({"__torch_function__", "handle_torch_function"})
 
 
 def site_of(frame: FrameType | None, module_names: Mapping[int, str]) -> Site | None:
-    """The site of the operation that ``frame`` dispatches, or None if an optimizer or GradGuard itself runs it."""
+    """The site of the operation that ``frame`` dispatches, or None if an optimizer, an exporter or we run it."""
+    # Another mode may have passed the call on.
     while frame is not None and frame.f_code.co_name in _DISPATCH:
         frame = frame.f_back
     site = Site()
@@ -32,12 +36,16 @@ def site_of(frame: FrameType | None, module_names: Mapping[int, str]) -> Site | 
     while frame is not None:
         code = frame.f_code
         kind = _kind(code.co_filename)
+        if kind == "torch" and code.co_name in _EXPORTERS:
+            return None
         site.compiled |= kind == "compiled"
         if inside_torch:
             if kind == "ours" or (kind == "optimizer" and code.co_name != "zero_grad"):
                 return None
             inside_torch = kind == "torch"
-        if kind == "foreign":
+        if is_forwarding(code):
+            pass
+        elif kind == "foreign":
             frames.append(Frame(code, frame.f_lasti))
         elif code.co_name == "_fit_impl":
             break
@@ -54,6 +62,11 @@ def site_of(frame: FrameType | None, module_names: Mapping[int, str]) -> Site | 
     if site.function:
         site.function_call = site.stack[function_depth:]
     return site
+
+
+def is_called_by_operator(frame: FrameType) -> bool:
+    """Whether an operator called it, as ``torch.cond`` calls a compiled function."""
+    return frame.f_back is not None and frame.f_back.f_code.co_filename.startswith(_OPERATORS)
 
 
 @lru_cache(maxsize=4096)

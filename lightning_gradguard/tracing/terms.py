@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from lightning_gradguard.tracing.cause import Cause
 from lightning_gradguard.tracing.cuts import Cut, blame, cuts_behind, guessed_cuts
 from lightning_gradguard.tracing.operations import DETACHES, RESHAPES
-from lightning_gradguard.tracing.record import BATCH, Trace, Value, ancestors
+from lightning_gradguard.tracing.record import BATCH, Trace, Value, ancestors, few_of_each_line
 
 _ADDING = frozenset({"add", "add_", "sub", "sub_", "rsub", "stack", "cat"})
 _LINEAR = RESHAPES | {"sum", "mean", "nansum", "nanmean", "neg"}
@@ -24,13 +24,13 @@ class Terms:
         sums: The additions.
     """
 
-    def __init__(self, loss: Value) -> None:
+    def __init__(self, *losses: Value) -> None:
         self.graded: list[Value] = []
         self.constant: list[Value] = []
         self.sums: list[Value] = []
-        pending, seen = [loss], {loss}
+        pending, seen = list(dict.fromkeys(losses)), set(losses)
         for value in pending:
-            parts = _parts(value)
+            parts = parts_of(value)
             if not parts:
                 (self.graded if value.real else self.constant).append(value)
             elif value.name in _ADDING:
@@ -40,7 +40,8 @@ class Terms:
         self.members = seen
 
 
-def _parts(value: Value) -> list[Value]:
+def parts_of(value: Value) -> list[Value]:
+    """The values of which this one is a sum or a multiple."""
     if not value.real:
         return []
     if value.name in _ADDING or value.name in _LINEAR:
@@ -73,13 +74,16 @@ def detached_terms(trace: Trace, trainable: int) -> Iterator[Cause]:
         terms = Terms(backward.loss)
         if not terms.graded:
             continue
-        suspects = [term for term in terms.constant if not _is_reference(term, terms)]
+        references = _references(terms)
+        suspects = few_of_each_line(t for t in terms.constant if t.flow & trainable and t not in references)
         cuts = [cuts_behind([term], trainable, through_state=False) for term in suspects]
+        # Code that was not seen may give a result that does not depend on all that went in.
+        cuts = [found for found in cuts if not any(cut.value.unseen for cut in found)]
         cuts.append(_guessed(trace, terms, trainable))
         if not any(cuts):
             continue
         added = _added_as_they_are(terms)
-        if any(_is_straight_through(cut, terms) for found in cuts for cut in found if cut.value in added):
+        if _is_straight_through([cut for found in cuts for cut in found if cut.value in added], terms):
             continue
         # A target, a baseline or the maximum in a log-sum-exp also feeds a term that has a gradient.
         feeding = {value for value in ancestors(terms.graded) if not value.real}
@@ -99,7 +103,7 @@ def _guessed(trace: Trace, terms: Terms, trainable: int) -> list[Cut]:
         return []
     # A number that scales a value with a gradient is used up there, and is no term.
     spent = (v.site.stack[0] for v in trace.values if v.real and v.site.stack and v.name not in _ADDING)
-    return guessed_cuts(trace, entries, trainable, frozenset(spent))
+    return [cut for cut in guessed_cuts(trace, entries, trainable, frozenset(spent)) if not cut.value.unseen]
 
 
 def _enters_torch(value: Value) -> bool:
@@ -109,15 +113,17 @@ def _enters_torch(value: Value) -> bool:
     return any(not source.name and not source.state for source in value.inputs)
 
 
-def _is_reference(term: Value, terms: Terms) -> bool:
+def _references(terms: Terms) -> set[Value]:
     """As in ``old - new``: the same quantity for each sample, once with a gradient and once without."""
-    name = _behind(term, DETACHES).name
-    return bool(term.shape) and any(
-        other.real and (other.name, other.shape) == (name, term.shape)
+    return {
+        term
         for value in terms.sums
-        if value.name == "sub" and term in value.inputs
+        if value.name == "sub"
+        for term in value.inputs
         for other in value.inputs
-    )
+        if term.shape and not term.real and other.real and other.shape == term.shape
+        if other.name == _behind(term, DETACHES).name
+    }
 
 
 def _added_as_they_are(terms: Terms) -> set[Value]:
@@ -131,6 +137,7 @@ def _added_as_they_are(terms: Terms) -> set[Value]:
     return added
 
 
-def _is_straight_through(cut: Cut, terms: Terms) -> bool:
+def _is_straight_through(cuts: list[Cut], terms: Terms) -> bool:
     """``x - x.detach()`` and ``x + (y - x).detach()`` hold one value both with and without its gradient."""
-    return cut.smooth and any(value.real for value in Terms(cut.source).members & terms.members)
+    stopped = Terms(*(cut.source for cut in cuts if cut.smooth))
+    return any(value.real for value in stopped.members & terms.members)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from torch import nn
 
 from lightning_gradguard.common import names
 from lightning_gradguard.source import search
-from lightning_gradguard.source.frames import origin_of
+from lightning_gradguard.source.frames import Stack, origin_of
 from lightning_gradguard.tracing.cause import Cause, place
 from lightning_gradguard.tracing.record import BATCH, Trace, Value
 
@@ -53,14 +53,14 @@ def unused_parameters(trace: Trace, wanted: int) -> Iterator[Cause]:
     for name in trace.names(wanted):
         outermost = next((part for part in names.lineage(name) if part not in entered), name)
         groups[outermost] = groups.get(outermost, 0) | trace.bits[name]
+    routes_by_data = cache(partial(_routes_by_data, trace))
+    calls_within = cache(partial(_calls_within, trace))
     for name, bits in groups.items():
         container = names.parent(name)
         in_container = issubclass(trace.classes.get(container, object), nn.ModuleList | nn.ModuleDict)
-        siblings = [
-            stack for called, stack in trace.calls.items() if in_container and names.is_within(called, container)
-        ]
+        siblings = calls_within(container) if in_container else []
         loop = search.loop_over(siblings[0], container.rpartition(".")[2]) if siblings else None
-        if siblings and _routes_by_data(trace, container):
+        if siblings and routes_by_data(container):
             yield Cause(kind="routed", parameters=bits)
         elif loop is not None:
             label, hint = f"this loop has not reached `{name}`", "check the length of the loop; `zip` stops early"
@@ -109,11 +109,15 @@ def _entered_modules(trace: Trace) -> set[str]:
     return {ancestor for name in entered for ancestor in names.lineage(name)}
 
 
+def _calls_within(trace: Trace, container: str) -> list[Stack]:
+    return [stack for called, stack in trace.calls.items() if names.is_within(called, container)]
+
+
 def _routes_by_data(trace: Trace, container: str) -> bool:
     """Whether the module around a container makes choices from the batch."""
     owner = names.parent(container)
     methods = {code for name in (owner, container) for code in search.methods_of(trace.classes.get(name, object))}
-    calling = {frame.code for called, s in trace.calls.items() if names.is_within(called, container) for frame in s}
+    calling = {frame.code for stack in _calls_within(trace, container) for frame in stack}
     last_use = max((v.index for v in trace.values if names.is_within(v.site.module or "", container)), default=0)
     return any(
         (value.escaped or (value.name in _CHOOSING and len(value.inputs) == 1))

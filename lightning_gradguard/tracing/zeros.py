@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 import re
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ from lightning_gradguard.tracing.terms import Terms
 _NOISE = 1e4
 # Queries and keys of healthy models start with gradients this much smaller than those around them.
 _ATTENTION_NOISE = 1e6
+_MAX_SHIFTS = 64
+_MAX_WAYS = 64
 _ATTENTION = re.compile("softmax|attention")
 _FLATTENING = re.compile("norm|^(sigmoid|tanh)_?$")
 _PRODUCTS = re.compile(r"^(mul_?|linear|bilinear|matmul|b?mm|addmm|einsum|conv.*|dropout.*)$")
@@ -79,6 +82,12 @@ class _Drop:
     how: str = "operation"
 
 
+_State = tuple[Node, bool, bool]
+"""A node on the way, whether the way has met the batch, and whether the gradient is exactly zero."""
+_Found = tuple[_Drop | None, int]
+"""The worst drop from some node on, and how far away it is."""
+
+
 def causes_of_zeros(trace: Trace, wanted: int, exact: int) -> Iterator[Cause]:
     """One cause for each parameter that the backward pass reached with nothing to give.
 
@@ -104,6 +113,7 @@ class _Search:
     def __init__(self, backward: Pass) -> None:
         self.terms = Terms(backward.loss)
         self._feeds: dict[Node, list[tuple[Node, int, float]]] = {}
+        self._worst: dict[_State, _Found | None] = {}
         for node in backward.nodes:
             for edge, size in zip(node.edges, node.outgoing or [None] * len(node.edges), strict=False):
                 if edge is not None:
@@ -111,33 +121,55 @@ class _Search:
 
     def worst_drop(self, parameter: Node, exact: bool) -> _Drop | None:
         """Walk from a parameter towards the loss, as far as the gradient stays negligible."""
-        drops, pending, seen = [], [(parameter, False)], {(parameter, False)}
-        for node, met_batch in pending:
-            feeds = self._feeds.get(node, [])
-            # A small gradient that came all the way is real, though other ways give nothing, like a zero first state.
-            if not feeds and met_batch and not exact:
-                return None
-            for slot in {slot for _, slot, _ in feeds}:
-                parts = [(consumer, size) for consumer, fed, size in feeds if fed == slot]
-                largest = max(size for _, size in parts)
-                total = node.incoming[slot] if slot < len(node.incoming) else None
-                factor = _ratio(largest, total or 0.0)
-                if factor >= _NOISE and (total is not None or exact):
-                    cancelling = [consumer for consumer, size in parts if size > largest / _NOISE]
-                    meeting = self._meeting_point(cancelling) if len(cancelling) > 1 else None
-                    drops.append(_Drop(meeting or node, factor, "cancellation" if meeting else "hook"))
-                    continue
-                for consumer, size in parts:
-                    factor = _ratio(max((s or 0.0 for s in consumer.incoming), default=0.0), size)
-                    if factor >= _NOISE and (remover := self._shift_remover(consumer)) is not None:
-                        drops.append(_Drop(remover, factor, "shift"))
-                    elif factor == math.inf or factor >= _noise_threshold(consumer):
-                        drops.append(_Drop(consumer, factor))
-                    elif (onward := (consumer, met_batch or _is_activation(consumer))) not in seen:
-                        seen.add(onward)
-                        pending.append(onward)
+        # What lies beyond a node is the same for all parameters, so it is worked out once.
+        start = parameter, False, exact
+        pending, steps = [start], {}
+        while pending:
+            state = pending[-1]
+            if state in self._worst:
+                pending.pop()
+            elif state not in steps:
+                steps[state] = self._step(*state)
+                pending += steps[state][1]
+            else:
+                self._worst[state] = self._best(state, *steps.pop(state))
+        found = self._worst[start]
+        return found[0] if found else None
+
+    def _best(self, state: _State, drops: list[_Drop], onward: list[_State]) -> _Found | None:
+        """None if a small gradient came all the way. It is real, though other ways give nothing."""
+        node, met_batch, exact = state
+        further = [self._worst[each] for each in onward]
+        if None in further or (node not in self._feeds and met_batch and not exact):
+            return None
+        found = [(drop, 0) for drop in drops] + [(drop, far + 1) for drop, far in filter(None, further) if drop]
         # A join only hands on the part of a gradient that is zero already.
-        return max(drops, key=lambda drop: (not _JOINS.match(drop.node.name), drop.factor), default=None)
+        return max(found, key=lambda it: (not _JOINS.match(it[0].node.name), it[0].factor, -it[1]), default=(None, 0))
+
+    def _step(self, node: Node, met_batch: bool, exact: bool) -> tuple[list[_Drop], list[_State]]:
+        """The drops between a node and its consumers, and the consumers whose own gradient is negligible."""
+        slots: dict[int, list[tuple[Node, float]]] = {}
+        for consumer, slot, size in self._feeds.get(node, []):
+            slots.setdefault(slot, []).append((consumer, size))
+        drops, onward = [], []
+        for slot, parts in sorted(slots.items()):
+            largest = max(size for _, size in parts)
+            total = node.incoming[slot] if slot < len(node.incoming) else None
+            factor = _ratio(largest, total or 0.0)
+            if factor >= _NOISE and (total is not None or exact):
+                cancelling = [consumer for consumer, size in parts if size > largest / _NOISE]
+                meeting = self._meeting_point(cancelling) if len(cancelling) > 1 else None
+                drops.append(_Drop(meeting or node, factor, "cancellation" if meeting else "hook"))
+                continue
+            for consumer, size in parts:
+                factor = _ratio(max((s or 0.0 for s in consumer.incoming), default=0.0), size)
+                if factor >= _NOISE and (remover := self._shift_remover(consumer)) is not None:
+                    drops.append(_Drop(remover, factor, "shift"))
+                elif factor == math.inf or factor >= _noise_threshold(consumer):
+                    drops.append(_Drop(consumer, factor))
+                else:
+                    onward.append((consumer, met_batch or _is_activation(consumer), exact))
+        return drops, onward
 
     def after_views(self, node: Node) -> Node:
         while _VIEWS.match(node.name) and len(self._feeds.get(node, [])) == 1:
@@ -148,7 +180,9 @@ class _Search:
         """The softmax or normalisation after a broadcast, whose gradients sum to nothing."""
         if not _SHIFTS.match(node.name):
             return None
-        while len(self._feeds.get(node, [])) == 1:
+        for _ in range(_MAX_SHIFTS):
+            if len(self._feeds.get(node, [])) != 1:
+                break
             node = self._feeds[node][0][0]
             if node.value is not None and _SHIFT_INVARIANT.search(node.value.name):
                 return node
@@ -158,16 +192,23 @@ class _Search:
 
     def _meeting_point(self, nodes: list[Node]) -> Node | None:
         """The first operation that the ways through all these nodes lead to."""
-        common: set[Node] | None = None
-        for start in set(nodes):
-            reached, pending = {start}, [start]
-            for node in pending:
-                fresh = {consumer for consumer, _, _ in self._feeds.get(node, [])} - reached
-                reached |= fresh
-                pending += fresh
-            common = reached if common is None else common & reached
-        placed = [(node.value.index, node) for node in common or () if node.value is not None]
-        return min(placed, key=lambda pair: pair[0])[1] if placed else None
+        # Each node carries a bit for each way through it. In the order of the forward pass, the search ends early.
+        ways = {node: 1 << index for index, node in enumerate(list(dict.fromkeys(nodes))[:_MAX_WAYS])}
+        every = sum(ways.values())
+        queue = sorted((_order(node), id(node), node) for node in ways)
+        while queue:
+            node = heapq.heappop(queue)[2]
+            if ways[node] == every and node.value is not None:
+                return node
+            for consumer, _, _ in self._feeds.get(node, []):
+                if ways[node] & ~ways.get(consumer, 0):
+                    ways[consumer] = ways.get(consumer, 0) | ways[node]
+                    heapq.heappush(queue, (_order(consumer), id(consumer), consumer))
+        return None
+
+
+def _order(node: Node) -> int:
+    return node.value.index if node.value else -1
 
 
 def _is_activation(node: Node) -> bool:
@@ -194,7 +235,10 @@ def _describe(trace: Trace, search: _Search, drop: _Drop, exact: bool) -> Cause:
     kind: Kind = "satisfied" if value in search.terms.graded else "zero" if exact else "noise"
     location, notes, factor = None, [], 0
     stack = value.site.stack
-    if drop.how == "cancellation" and "norm" in value.name:
+    if value.unseen:
+        label, certain = "the gradient becomes zero inside this call", False
+        hint = "check the code that it runs, which is not traced"
+    elif drop.how == "cancellation" and "norm" in value.name:
         label, hint = _reason(value.name)
     elif drop.how == "cancellation":
         label, hint = _CANCELLED

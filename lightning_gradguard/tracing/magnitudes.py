@@ -1,0 +1,85 @@
+"""Reads numbers from the user's tensors without copying them, and unseen by the user's code."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+# A prime, so that its multiples fall in step with no axis.
+_STRIDE = 2_654_435_761
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide the block's operations from subclasses, modes, transforms and autocast."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableFuncTorch(),
+        torch._C._DisableAutocast(),
+        _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext(),
+    ):
+        yield
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether it has numbers of its own. Reading a fake or distributed tensor would run its Python."""
+    return not (
+        tensor.is_meta
+        or tensor.is_nested
+        or torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def largest(tensor: Tensor | None) -> float | None:
+    """The largest magnitude; NaN if any element is NaN. None if there is no tensor, or it cannot be read."""
+    if tensor is None:
+        return None
+    with unobserved():
+        try:
+            return _largest(tensor.detach()) if is_readable(tensor) else None
+        except (RuntimeError, TypeError, ValueError):  # torch has no reductions for some types and layouts
+            return None
+
+
+def _largest(values: Tensor) -> float:
+    values = values.coalesce().values() if values.is_sparse else values
+    if not values.numel():
+        return 0.0
+    if values.dtype == torch.bool:
+        return float(values.any())
+    if values.is_complex():
+        values = torch.view_as_real(values.conj() if values.is_conj() else values)
+    # `aminmax` would copy a tensor that is not contiguous.
+    low, high = torch.stack(
+        torch.aminmax(values) if values.is_contiguous() else (values.amin(), values.amax())
+    ).tolist()
+    return float(max(abs(high), abs(low)))
+
+
+def positions(count: int, among: int | Tensor, device: torch.device) -> Tensor:
+    """So many indices, spread over ``range(among)``; the same ones each time, and from no random generator."""
+    indices = torch.arange(count, device=device)
+    return indices if isinstance(among, int) and count == among else indices * _STRIDE % among
+
+
+def unravel(indices: Tensor, shape: Sequence[int]) -> tuple[Tensor, ...]:
+    """Unlike ``torch.unravel_index``, it copies nothing to the device."""
+    return tuple(indices // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape))
+
+
+def sample(tensor: Tensor, budget: int) -> Tensor:
+    """At most ``budget`` elements in float32, as rows of the first axis. Tensors of one shape give the same places."""
+    tensor = torch.atleast_1d(tensor)
+    height, width = len(tensor), math.prod(tensor.shape[1:])
+    if tensor.numel() <= budget:
+        return tensor.reshape(height, width).float()
+    count = min(height, max(math.isqrt(budget), budget // width))
+    rows = positions(count, height, tensor.device)
+    columns = positions(min(width, budget // count), width, tensor.device)
+    return tensor[(rows[:, None], *unravel(columns, tensor.shape[1:]))].float()
