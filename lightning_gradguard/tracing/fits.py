@@ -57,7 +57,7 @@ def _classification(name: str, scores: Tensor, labels: Tensor, ignored: int) -> 
     scores, labels = scores.movedim(1, -1), labels.movedim(1, -1) if soft else labels
     shape, samples = scores.shape[:-1], scores.numel() // classes
     places = positions(min(samples, max(_ELEMENTS, 2 * _SAMPLES_PER_CLASS * classes)), samples, device)
-    counts, counted = torch.zeros(classes, device=device), torch.ones(len(places), dtype=torch.bool, device=device)
+    counts, counted = torch.zeros(classes, dtype=torch.float32, device=device), torch.ones(len(places), dtype=torch.bool, device=device)
     if not soft:
         drawn = labels[unravel(places, shape)].long()
         counted = drawn != ignored
@@ -69,17 +69,17 @@ def _classification(name: str, scores: Tensor, labels: Tensor, ignored: int) -> 
             max=len(ranks) - 1
         )
         places, counted = places[chosen], counted[chosen]
-    errors, columns = [], []
-    for part in places.split(max(1, _SCORES_AT_ONCE // classes)):
-        index = unravel(part, shape)
-        some, truth = scores[index].float(), labels[index]
-        logs = some.log_softmax(1) if name == "cross_entropy" else some
-        picked = logs * truth if soft else logs.gather(1, truth.long().clamp(0, classes - 1)[:, None])
-        errors.append(-picked.sum(1))
-        columns.append(some[:, :: classes // _COLUMNS | 1].clone())
+    # Results go into place: small tensors kept between the large ones would stop the allocator from reusing those.
+    stride, at_once = classes // _COLUMNS | 1, max(1, _SCORES_AT_ONCE // classes)
+    errors = torch.empty(len(places), dtype=torch.float32, device=device)
+    columns = errors.new_empty(len(places), len(range(0, classes, stride)))
+    for start in range(0, len(places), at_once):
+        part = slice(start, start + at_once)
+        index = unravel(places[part], shape)
+        errors[part], columns[part] = _errors(name, scores[index].float(), labels[index], stride)
     error, spread, total, entropy, present = _read(
-        torch.cat(errors).where(counted, 0).sum() / counted.sum(),
-        _deviation(torch.cat(columns)),
+        errors.where(counted, 0).sum() / counted.sum(),
+        _deviation(columns),
         counts.sum(),
         torch.special.entr(counts / counts.sum()).sum(),
         (counts > 0).sum(),
@@ -91,6 +91,14 @@ def _classification(name: str, scores: Tensor, labels: Tensor, ignored: int) -> 
         if entropy < 0.9 * chance:
             chance, description = entropy, f"chance, the entropy of the labels (about {entropy:.2g})"
     return Fit(error, chance, description, spread)
+
+
+def _errors(name: str, scores: Tensor, labels: Tensor, stride: int) -> tuple[Tensor, Tensor]:
+    """The loss of each row, and some of its scores."""
+    logs = scores.log_softmax(1) if name == "cross_entropy" else scores
+    soft = labels.is_floating_point()
+    picked = logs * labels if soft else logs.gather(1, labels.long().clamp(0, scores.shape[1] - 1)[:, None])
+    return -picked.sum(1), scores[:, ::stride]
 
 
 def _binary(name: str, scores: Tensor, labels: Tensor) -> Fit:

@@ -31,6 +31,7 @@ def is_readable(tensor: Tensor) -> bool:
     return not (
         tensor.is_meta
         or tensor.is_nested
+        or tensor.layout not in (torch.strided, torch.sparse_coo)
         or torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
         or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     )
@@ -43,7 +44,7 @@ def largest(tensor: Tensor | None) -> float | None:
     with unobserved():
         try:
             return _largest(tensor.detach()) if is_readable(tensor) else None
-        except (RuntimeError, TypeError, ValueError):  # torch has no reductions for some types and layouts
+        except (RuntimeError, TypeError, ValueError):  # torch has no reductions for some types
             return None
 
 

@@ -511,21 +511,20 @@ def test_a_deep_trace_copies_no_large_tensor(tmp_path):
             return next(int(line.split()[1]) for line in open("/proc/self/status") if "VmHWM" in line) // 1024
 
         def step():
-            logits = layer(x)
-            F.cross_entropy(logits.transpose(1, 2), y).backward()
+            F.cross_entropy(layer(x), y).backward()
 
         def traced_step():
             with recording(recorder):
                 step()
 
         layer = torch.nn.Linear(4, 30_000, dtype=torch.bfloat16)
-        x, y = torch.randn(8, 128, 4, dtype=torch.bfloat16), torch.randint(30_000, (8, 128))
+        x, y = torch.randn(1024, 4, dtype=torch.bfloat16), torch.randint(30_000, (1024,))
         recorder = Recorder(layer, dict(layer.named_parameters()), (x, y), step=0, deep=True)
         print(-peak(step) + peak(traced_step), sum(value.fit is not None for value in recorder.trace.values))
     """
     megabytes, measured = map(int, run_python(tmp_path, program).split())
     assert measured == 1
-    assert megabytes < 40  # the logits take 60
+    assert megabytes < 30  # the logits take 60
 
 
 class Watching(TorchDispatchMode):
