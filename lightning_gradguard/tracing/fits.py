@@ -57,7 +57,8 @@ def _classification(name: str, scores: Tensor, labels: Tensor, ignored: int) -> 
     scores, labels = scores.movedim(1, -1), labels.movedim(1, -1) if soft else labels
     shape, samples = scores.shape[:-1], scores.numel() // classes
     places = positions(min(samples, max(_ELEMENTS, 2 * _SAMPLES_PER_CLASS * classes)), samples, device)
-    counts, counted = torch.zeros(classes, dtype=torch.float32, device=device), torch.ones(len(places), dtype=torch.bool, device=device)
+    counts = torch.zeros(classes, dtype=torch.float32, device=device)
+    counted = torch.ones_like(places, dtype=torch.bool)
     if not soft:
         drawn = labels[unravel(places, shape)].long()
         counted = drawn != ignored
