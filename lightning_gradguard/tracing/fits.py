@@ -17,6 +17,7 @@ CLASSIFICATION = frozenset({"cross_entropy", "nll_loss"})
 BINARY = frozenset({"binary_cross_entropy", "binary_cross_entropy_with_logits"})
 REGRESSION = frozenset({"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "sub"})
 _ELEMENTS = 2**16
+_ELEMENTS_OF_A_LAYER = 2**12
 _SCORES_AT_ONCE = 2**20
 # With fewer, the loss of a sample is too noisy to compare with chance.
 _FEWEST_ROWS = 256
@@ -40,7 +41,7 @@ def spread_of(output: Tensor) -> float | None:
     with unobserved():
         if not _is_plain(output) or output.ndim < 2 or len(output) < _FEWEST_SAMPLES:
             return None
-        rows = sample(output.detach(), _ELEMENTS)
+        rows = sample(output.detach(), _ELEMENTS_OF_A_LAYER)
         size, deviation = _read(rows.square().mean().sqrt(), _deviation(rows))
     return deviation / size if size > 0 else 0.0
 
