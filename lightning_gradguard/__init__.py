@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from lightning_gradguard.checks.non_finite import NonFinite
     from lightning_gradguard.checks.stale_weights import StaleWeights
     from lightning_gradguard.checks.uncleared_gradients import UnclearedGradients
+    from lightning_gradguard.evidence.window import Window
     from lightning_gradguard.findings import Finding, GradGuardError, Location, ProbeResult
     from lightning_gradguard.guard import GradGuard
-    from lightning_gradguard.observe.observations import Window
     from lightning_gradguard.plain_loop import explain
     from lightning_gradguard.probing.api import probe
     from lightning_gradguard.signals import Recovery, Symptom
@@ -65,7 +65,7 @@ _HOMES = {
     "Recovery": "signals",
     "StaleWeights": "checks.stale_weights",
     "Symptom": "signals",
-    "Window": "observe.observations",
+    "Window": "evidence.window",
     "explain": "plain_loop",
     "probe": "probing.api",
 }

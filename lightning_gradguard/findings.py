@@ -11,21 +11,6 @@ from typing import Any, Literal
 Severity = Literal["info", "warning", "error"]
 Verdict = Literal["passed", "failed", "inconclusive"]
 
-CODES = (
-    "constant-loss",
-    "no-gradient",
-    "zero-gradient",
-    "detached-loss-term",
-    "stale-weights",
-    "wrong-gradient",
-    "non-finite",
-    "vanishing-gradient",
-    "exploding-gradient",
-    "uncleared-gradient",
-    "batch-mixing",
-    "check-skipped",
-    "check-failed",
-)
 SEVERITY_RANK: dict[str, int] = {"info": 0, "warning": 1, "error": 2}
 
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal, cast
+from dataclasses import replace
+from typing import Any, Literal, cast
 
-from lightning_gradguard import ignore as ignoring
-from lightning_gradguard.callback import SessionCallback
 from lightning_gradguard.checks.base import Check
 from lightning_gradguard.checks.batch_mixing import BatchMixing
 from lightning_gradguard.checks.constant_loss import ConstantLoss
@@ -17,13 +16,27 @@ from lightning_gradguard.checks.missing_gradients import MissingGradients
 from lightning_gradguard.checks.non_finite import NonFinite
 from lightning_gradguard.checks.stale_weights import StaleWeights
 from lightning_gradguard.checks.uncleared_gradients import UnclearedGradients
-from lightning_gradguard.common.settings import SettingError, flag, one_of, positive_int
-from lightning_gradguard.findings import CODES
-from lightning_gradguard.options import Options
-from lightning_gradguard.panel import reject_duplicates
+from lightning_gradguard.common.settings import SettingError, flag, one_of, positive_int, strings
+from lightning_gradguard.engine import failures
+from lightning_gradguard.engine import ignore as ignoring
+from lightning_gradguard.engine.judging import reject_duplicates
+from lightning_gradguard.engine.options import Options
+from lightning_gradguard.hosts.lightning.callback import EngineCallback
+
+CHECKS = (
+    ConstantLoss,
+    MissingGradients,
+    StaleWeights,
+    GradCheck,
+    NonFinite,
+    GradientScale,
+    UnclearedGradients,
+    BatchMixing,
+)
+CODES = (*(code for check in CHECKS for code in check.codes), *failures.CODES)
 
 
-class GradGuard(SessionCallback):
+class GradGuard(EngineCallback):
     """Says why a model does not learn. It only watches: training stays bit-identical.
 
     Each check is ``True`` for its defaults, ``False`` for off, or a configured instance.
@@ -43,7 +56,7 @@ class GradGuard(SessionCallback):
         action: What a finding does besides being reported: nothing, end training, or raise ``GradGuardError``.
         action_on: The lowest severity that triggers ``action``.
         every_n_steps: How often gradients are read.
-        trace: Whether a step may be traced to find the line at fault: the first, and others on suspicion.
+        trace: Whether a step may be traced to find the line at fault, once for each suspicion.
         replay: Whether a batch that ends the run may be run once more to trace it.
 
     Raises:
@@ -93,18 +106,22 @@ class GradGuard(SessionCallback):
         reject_duplicates(self._members)
         one_of("action", action, ("warn", "stop", "raise"))
         one_of("action_on", action_on, ("error", "warning"))
-        codes = dict.fromkeys([*CODES, *(code for check in self._members for code in check.codes)])
-        self._options = Options(
-            ignore=ignoring.parse(ignore, codes),
-            action=action,
-            action_on=action_on,
-            every_n_steps=positive_int("every_n_steps", every_n_steps),
-            trace=flag("trace", trace),
-            replay=flag("replay", replay),
-        )
+        self._settings: dict[str, Any] = {
+            "ignore": list(strings("ignore", ignore)),
+            "action": action,
+            "action_on": action_on,
+            "every_n_steps": positive_int("every_n_steps", every_n_steps),
+            "trace": flag("trace", trace),
+            "replay": flag("replay", replay),
+        }
+        self._options()  # raises for an unknown code
 
     def _checks(self) -> list[Check]:
         return self._members
+
+    def _options(self) -> Options:
+        codes = dict.fromkeys([*CODES, *(code for check in self._members for code in check.codes)])
+        return replace(Options(**self._settings), ignore=ignoring.parse(self._settings["ignore"], codes))
 
 
 def _built_in(name: str, value: object, kind: type[Check]) -> list[Check]:

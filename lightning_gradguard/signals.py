@@ -1,12 +1,11 @@
-"""What a check may say. Diagnosis turns symptoms into findings; the rest goes straight to the report."""
+"""What a rule may say. The engine turns it into findings."""
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lightning_gradguard.findings import SEVERITY_RANK, Location, ProbeResult, Severity
+from lightning_gradguard.findings import SEVERITY_RANK, Location, Severity
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +28,8 @@ class Symptom:
         follows: The codes of findings that would explain this symptom, which then becomes a note on one of them.
             ``"*"`` stands for any code.
         tentative: Another rank may know more, and then only its symptom counts.
-        ranks: The ranks that gave it. Checks leave this alone.
+        ranks: The ranks that gave it. The engine fills this in.
+        rule: The rule that gave it; likewise.
     """
 
     code: str
@@ -46,6 +46,7 @@ class Symptom:
     follows: Sequence[str] = ()
     tentative: bool = False
     ranks: Sequence[int] = ()
+    rule: str = ""
 
     def __post_init__(self) -> None:
         """Fail in the check that made the mistake, and leave only plain strings for the checkpoint."""
@@ -62,46 +63,34 @@ class Symptom:
 
 @dataclass(frozen=True)
 class Recovery:
-    """A symptom has stopped, for these subjects or, with none given, altogether."""
+    """A symptom has stopped, for these subjects or, with none given, altogether.
+
+    Only ``Check.examine`` yields it. For a rule, the engine derives it from what is no longer yielded.
+    """
 
     code: str
     subjects: Sequence[str] = ()
     ranks: Sequence[int] = ()
+    rule: str = ""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Histogram:
-    """The finite values of one tensor, counted in buckets that end at ``edges``."""
+@dataclass(frozen=True)
+class Unchanged:
+    """What the rule has said before still stands, for these subjects or, with None, for all."""
 
-    name: str
-    minimum: float
-    maximum: float
-    total: float
-    total_of_squares: float
-    edges: Sequence[float]
-    counts: Sequence[float]
+    subjects: Sequence[str] | None = None
 
 
-Signal = Symptom | Recovery | ProbeResult | Histogram
+@dataclass(frozen=True)
+class Undecided:
+    """The evidence does not allow a verdict. What the rule has said before stands, and its check has not passed."""
+
+    reason: str
 
 
-def failure(part: str, error: BaseException) -> Symptom:
-    """What to say when a part of GradGuard raised."""
-    return Symptom(
-        code="check-failed",
-        severity="warning",
-        message=f"`{part}` raised {type(error).__name__} and is switched off; training goes on",
-        subjects=[part],
-        notes=["".join(traceback.format_exception(error)).rstrip()],
-        cause=part,
-        contained=True,
-    )
+@dataclass(frozen=True)
+class TooEarly:
+    """The rule's silence does not yet mean that all is well."""
 
-
-def skipped(what: str, message: str) -> Symptom:
-    """What to say when a part of GradGuard cannot work in this run."""
-    return Symptom(code="check-skipped", severity="info", message=message, cause=what)
-
-
-def untraced(reason: object) -> Symptom:
-    return skipped("tracing", f"steps are not traced, so findings come without lines: {reason}")
+    seen: int
+    needed: int

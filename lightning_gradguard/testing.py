@@ -15,12 +15,12 @@ from lightning.pytorch import Trainer
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from lightning_gradguard.callback import EitherCallback
 from lightning_gradguard.checks.constant_loss import ConstantLoss
 from lightning_gradguard.common.settings import SettingError, positive_int
-from lightning_gradguard.common.snapshot import restoring
 from lightning_gradguard.findings import Finding
 from lightning_gradguard.guard import GradGuard
+from lightning_gradguard.hosts.lightning.callback import EitherCallback
+from lightning_gradguard.hosts.snapshot import restoring
 from lightning_gradguard.probing.randomness import preserved_randomness
 
 __all__ = ["assert_trains"]
@@ -77,13 +77,18 @@ def assert_trains(
     faults = [finding for finding in guard.findings if finding.severity != "info"]
     if faults:
         raise AssertionError("GradGuard found:\n\n" + "\n\n".join(map(str, faults)))
-    statuses = guard._session.statuses() if guard._session else []
+    statuses = guard._engine.statuses() if guard._engine else []
     undecided = [f"{status.check}: {status}" for status in statuses if status.outcome == "too few steps"]
     if undecided or not statuses:
         raise AssertionError("too few steps to tell; raise `steps`\n  " + "\n  ".join(undecided or ["no batch ran"]))
-    for check in guard._checks():
-        if isinstance(check, ConstantLoss) and check.monitor is not None and check.saw_nothing:
-            raise AssertionError(f"`ConstantLoss` could not look: {check.skipped()}")
+    monitors = [type(c).__name__ for c in guard._checks() if isinstance(c, ConstantLoss) and c.monitor is not None]
+    for status in statuses:
+        if (
+            status.check in monitors
+            and status.outcome == "skipped"
+            and not status.detail.startswith("the loss is flat")
+        ):
+            raise AssertionError(f"`ConstantLoss` could not look: {status.detail}")
     return guard.findings
 
 

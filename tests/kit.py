@@ -156,3 +156,30 @@ class ForgottenEncoder(Classifier):
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.head.parameters(), lr=1e-2)
+
+
+def status_of(check):
+    """The summary's line for a check that has been a callback of its own."""
+    return only(check._engine.statuses())
+
+
+def skipped(check):
+    return status_of(check).detail if status_of(check).outcome == "skipped" else ""
+
+
+class Unlistable(Classifier):
+    """From its ninth step on, on some ranks, it refuses to list its parameters. Only GradGuard asks."""
+
+    ranks = (0,)
+
+    def named_parameters(self, *args, **kwargs):
+        if (
+            not args
+            and not kwargs
+            and self._trainer
+            and self.trainer.training
+            and self.global_step > 8
+            and self.global_rank in self.ranks
+        ):
+            raise ZeroDivisionError("planted")
+        return super().named_parameters(*args, **kwargs)

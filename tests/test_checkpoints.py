@@ -1,11 +1,9 @@
 """Saving and resuming: our state is kept, and is never the reason why a checkpoint does not load."""
 
 import enum
-import pickletools
 import subprocess
 import sys
 import warnings
-import zipfile
 from collections import defaultdict, deque
 from pathlib import Path
 
@@ -14,7 +12,6 @@ import numpy as np
 import pytest
 import torch
 from kit import (
-    ENCODER,
     QUIET,
     Classifier,
     ForgottenEncoder,
@@ -26,9 +23,10 @@ from kit import (
     only,
 )
 
-from lightning_gradguard import Check, GradGuard, MissingGradients, Symptom, saved_state
-
-FORMAT_1 = Path(__file__).parent / "fixtures" / "format_1.ckpt"
+from lightning_gradguard import Check, GradGuard, MissingGradients, Symptom
+from lightning_gradguard.engine import saved_state
+from lightning_gradguard.engine.rule import Rule, setting
+from lightning_gradguard.evidence.gradients import Gradients
 
 
 def save(module, *callbacks, steps=60):
@@ -49,7 +47,7 @@ def types_in(value):
 
 def test_the_state_is_plain_data_with_a_format():
     state = save(ForgottenEncoder(), GradGuard(), steps=210)["callbacks"]["GradGuard"]
-    assert state["format"] == 1
+    assert state["format"] == 2
     assert types_in(state) <= {dict, list, str, int, float, bool, type(None)}
 
 
@@ -146,14 +144,14 @@ def with_wrong_value(state):
 
 
 def with_unknown_memory(state):
-    state["contents"]["checks"]["StaleWeights"] = {"from": "another release"}
+    state["contents"]["rules"]["StaleWeights.NoUpdate"] = {"from": "another release"}
     return saved_state.seal(state["contents"])
 
 
 @pytest.mark.parametrize(
     "damage",
     [
-        lambda state: {**state, "format": 2},
+        lambda state: {**state, "format": 3},
         lambda state: {"format": 1},
         lambda state: "text",
         lambda state: {**state, "contents": torch.ones(3)},
@@ -176,44 +174,32 @@ class Colour(str, enum.Enum):
     RED = "red"
 
 
+class Remembering(Rule):
+    code, needs = "remembered", Gradients
+    given: object = setting(None)
+    value: object = None
+
+    def judge(self, gradients):
+        if self.given is None:
+            yield self.info(repr(self.value))
+        self.value = self.given
+
+
 class Remembers(Check):
-    def __init__(self, value=None):
-        self.value = value
+    rules = (Remembering,)
 
-    def memory(self):
-        return {"value": self.value}
-
-    def recall(self, memory):
-        self.value = memory["value"]
+    def __init__(self, given=None):
+        self.given = given
 
 
-def test_what_a_users_check_remembers_is_made_plain():
+def test_what_a_rule_remembers_is_made_plain():
     save(Classifier(), Remembers([np.float64(1), np.arange(2), deque([3]), defaultdict(int, a=4), Colour.RED]), steps=3)
     check = Remembers()
     resume(Classifier(), check, steps=1)
-    assert check.value == [1.0, [0, 1], [3], {"a": 4}, "red"]
+    assert only(check.findings).message == repr([1.0, [0, 1], [3], {"a": 4}, "red"])
 
 
 def test_what_cannot_be_made_plain_costs_a_warning_and_not_the_checkpoint():
     check = Remembers(lambda: None)
     assert save(Classifier(), check, steps=3)["global_step"] == 3
     assert only(check.findings).code == "check-failed"
-
-
-def test_a_checkpoint_of_format_1_resumes(capsys):
-    guard = GradGuard()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        resume(ForgottenEncoder(), guard, path=FORMAT_1)
-    finding = only(guard.findings)
-    assert (finding.subjects, finding.step < 60, finding.location.file) == (ENCODER, True, "tests/kit.py")
-    assert [warning for warning in caught if "GradGuard" in str(warning.message)] == []
-    assert "[stale-weights]" not in capsys.readouterr().err
-
-
-def test_that_checkpoint_holds_no_absolute_path():
-    with zipfile.ZipFile(FORMAT_1) as archive:
-        pickled = archive.read(only([name for name in archive.namelist() if name.endswith("data.pkl")]))
-    texts = [value for _, value, _ in pickletools.genops(pickled) if isinstance(value, str)]
-    assert "tests/kit.py" in texts
-    assert [word for text in texts for word in text.split() if word.lstrip("`'\"(").startswith("/")] == []

@@ -44,8 +44,8 @@ class CountsBatches(Check):
     def __init__(self, *, first: int = 0):
         self.count = first
 
-    def before_batch(self, batch):
-        self.count += 1
+    def examine(self, window):
+        self.count += len(window.norms)
 
 
 class Healthy(Classifier):
@@ -101,7 +101,9 @@ def as_typed(value):
 
 def in_effect(guard):
     """The settings that a guard really holds, named as in DEFAULTS."""
-    settings = {name: getattr(guard._options, name) for name in DEFAULTS if "." not in name and name != "extra_checks"}
+    settings = {
+        name: getattr(guard._options(), name) for name in DEFAULTS if "." not in name and name != "extra_checks"
+    }
     settings["ignore"] = [entry.text for entry in settings["ignore"]]
     for check in guard._checks():
         for argument, kind in CHECKS.items():

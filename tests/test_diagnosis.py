@@ -3,8 +3,8 @@ import json
 from kit import only
 
 from lightning_gradguard import Location, Recovery, Symptom
-from lightning_gradguard.diagnosis import Diagnosis
-from lightning_gradguard.ignore import IgnoreList
+from lightning_gradguard.engine.diagnosis import Diagnosis
+from lightning_gradguard.engine.ignore import IgnoreList
 
 
 def cut(*subjects, severity="warning", line=1, **details):

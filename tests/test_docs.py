@@ -12,18 +12,18 @@ from kit import Classifier, classification, only
 
 import lightning_gradguard
 from lightning_gradguard import GradGuard
-from lightning_gradguard.findings import CODES
 from lightning_gradguard.testing import assert_trains
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 pytestmark = pytest.mark.filterwarnings("ignore:LightningCLI's args parameter")
 
 
 def blocks(language):
     pattern = re.compile(rf"^```{language}\n(.*?)^```", re.DOTALL | re.MULTILINE)
-    found = [(page.name, text) for page in PAGES for text in pattern.findall(page.read_text(encoding="utf-8"))]
+    pages = [page for page in PAGES if page.name != "findings.md"]  # its examples have tests of their own
+    found = [(page.name, text) for page in pages for text in pattern.findall(page.read_text(encoding="utf-8"))]
     return [pytest.param(text, id=f"{name}-{index}") for index, (name, text) in enumerate(found)]
 
 
@@ -68,10 +68,6 @@ def test_the_output_in_the_readme_is_what_the_example_prints(monkeypatch, tmp_pa
     # Before Python 3.11 there are no columns and no qualified names.
     wanted = [line for line in printed.splitlines() if hasattr(run.__code__, "co_positions") or line[3:4] == "="]
     assert "\n".join(wanted) in (ROOT / "README.md").read_text(encoding="utf-8")
-
-
-def test_every_code_has_an_entry():
-    assert re.findall(r"^## (\S+)$", (ROOT / "docs" / "findings.md").read_text(), re.MULTILINE) == list(CODES)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -6,7 +6,7 @@ from kit import ENCODER, Classifier, ForgottenEncoder, fit, only, optimized_by, 
 from torch.optim import Adam
 
 from lightning_gradguard import GradGuard, Location, Symptom
-from lightning_gradguard.ignore import IgnoreList
+from lightning_gradguard.engine.ignore import IgnoreList
 
 
 @pytest.mark.parametrize(

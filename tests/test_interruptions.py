@@ -28,7 +28,7 @@ def handler(request):
 
 
 class InCheck(Check):
-    def after_backward(self, backward):
+    def examine(self, window):
         signal.raise_signal(signal.SIGUSR2)
 
 
@@ -52,7 +52,7 @@ class InProbe(torch.nn.Linear):
 
 class Fails(Check):
     @torch.no_grad()
-    def after_backward(self, backward):
+    def examine(self, window):
         raise TimeoutError("its own")
 
 

@@ -10,11 +10,14 @@ from pathlib import Path
 import lightning as L
 import pytest
 from distributed.pair import succeed
-from kit import Classifier, ForgottenEncoder, alerts, events, fingerprint, fit, only
+from kit import Classifier, ForgottenEncoder, Unlistable, alerts, events, fingerprint, fit, only
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
+from torchmetrics import MeanMetric
 
 import lightning_gradguard as package
-from lightning_gradguard import Check, GradGuard
+from lightning_gradguard import GradGuard
+from lightning_gradguard.checks.stale_weights.rebuilt_layer import RebuiltLayer
+from lightning_gradguard.evidence.gradients import Gradients
 from lightning_gradguard.reporting.document import FILE_NAME
 
 CHECKS = {
@@ -26,15 +29,15 @@ CHECKS = {
     "gradient_scale": package.GradientScale,
     "uncleared_gradients": package.UnclearedGradients,
     "batch_mixing": package.BatchMixing,
-    "histograms": package.GradientHistograms,
 }
 
 
-def broken(kind, method):
+def with_broken_rule(check, rule):
     def fail(*_):
         raise ZeroDivisionError("planted")
 
-    return type(kind.__name__, (kind,), {method: fail})()
+    broken = type(rule.__name__, (rule,), {"needs": Gradients, "judge": fail})
+    return type(check.__name__, (check,), {"rules": [broken if each is rule else each for each in check.rules]})()
 
 
 def train(*callbacks, kind=Classifier, steps=12, **arguments):
@@ -52,28 +55,48 @@ def the_one_failure(guard, capsys):
 
 @pytest.mark.parametrize("name", CHECKS)
 def test_each_check_may_fail(name, capsys):
-    guard = GradGuard(**{name: broken(CHECKS[name], "after_batch")}, action="raise", action_on="warning")
+    check = CHECKS[name]
+    guard = GradGuard(**{name: with_broken_rule(check, check.rules[0])}, action="raise", action_on="warning")
     assert train(guard) == train()
-    assert the_one_failure(guard, capsys).subjects == (CHECKS[name].__name__,)
+    assert the_one_failure(guard, capsys).subjects == (f"{check.__name__}.{check.rules[0].__name__}",)
     assert len(guard.findings) == 1
+    assert [status.check for status in guard._engine.statuses() if "failed" in status.detail] == [check.__name__]
 
 
-@pytest.mark.parametrize("method", ["start", "before_batch", "after_backward", "after_batch", "examine", "memory"])
-def test_a_check_may_fail_anywhere_and_the_others_go_on(method, capsys):
-    guard = GradGuard(extra_checks=[broken(Check, method)])
-    assert train(guard, kind=ForgottenEncoder, steps=60) == train(kind=ForgottenEncoder, steps=60)
-    the_one_failure(guard, capsys)
-    assert sorted(finding.code for finding in guard.findings) == ["check-failed", "stale-weights"]
+def test_the_other_rules_of_the_check_go_on(capsys):
+    check = with_broken_rule(package.StaleWeights, RebuiltLayer)
+    assert train(check, kind=ForgottenEncoder, steps=60) == train(kind=ForgottenEncoder, steps=60)
+    the_one_failure(check, capsys)
+    assert sorted(finding.code for finding in check.findings) == ["check-failed", "stale-weights"]
 
 
-def test_the_observer_may_fail(capsys):
-    class SpoilsCleanup(Check):
-        def before_batch(self, batch):
-            batch.cleanup.callback(lambda: 1 / 0)
+def test_a_reader_that_fails_costs_only_the_rules_that_need_it(capsys):
+    class Unreadable(MeanMetric):
+        def compute(self):
+            raise ZeroDivisionError("planted")
 
-    guard = GradGuard(extra_checks=[SpoilsCleanup()])
-    assert train(guard) == train()
+    class Model(ForgottenEncoder):
+        def loss(self, batch):
+            metric.update(1.0)
+            return super().loss(batch)
+
+    metric = Unreadable()
+    guard = GradGuard(constant_loss=package.ConstantLoss(monitor=metric))
+    assert train(guard, kind=Model, steps=60) == train(kind=Model, steps=60)
+    assert the_one_failure(guard, capsys).subjects == ("losses",)
+    outcomes = {status.check: status.outcome for status in guard._engine.statuses()}
+    assert [outcomes[name] for name in ("ConstantLoss", "StaleWeights", "GradientScale")] == [
+        "skipped",
+        "found",
+        "passed",
+    ]
+
+
+def test_all_reading_may_fail_and_then_nothing_has_passed(capsys):
+    guard = GradGuard()
+    assert train(guard, kind=Unlistable, steps=60) == train(kind=Unlistable, steps=60)
     assert the_one_failure(guard, capsys).subjects == ("GradGuard",)
+    assert {status.outcome for status in guard._engine.statuses()} == {"skipped"}
 
 
 class FileLogger(Logger):

@@ -1,1 +1,1 @@
-"""One file per check: observations in, symptoms out."""
+"""A folder for each check: its settings, and one file for each rule."""

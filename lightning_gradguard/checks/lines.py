@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from lightning_gradguard.common import names
+from lightning_gradguard.evidence.model import Model
+from lightning_gradguard.evidence.optimizers import Optimizers, OptimizerState
+from lightning_gradguard.evidence.parameters import Mask
 from lightning_gradguard.findings import Location
-from lightning_gradguard.observe.observations import Mask, OptimizerState, Window
 from lightning_gradguard.source import search
 from lightning_gradguard.source.frames import Stack, origin_of
 from lightning_gradguard.source.locate import locate_function
@@ -27,50 +29,49 @@ def at(stack: Stack, label: str) -> Place:
 
 
 class Lines:
-    def __init__(self, window: Window, trace: Trace | None = None) -> None:
-        self._window, self._trace = window, trace
+    def __init__(self, model: Model, optimizers: Optimizers, trace: Trace | None = None) -> None:
+        self._model, self._optimizers, self._parameters, self._trace = model, optimizers, optimizers.parameters, trace
 
     def optimizer(self, optimizer: OptimizerState | None, label: str) -> Place:
         return at(optimizer.built_at if optimizer else (), label) or self._method("configure_optimizers", label)
+
+    def first_optimizer(self, label: str) -> Place:
+        return self.optimizer(next(iter(self._optimizers), None), label)
 
     def rate(self, optimizer: OptimizerState | None) -> Place:
         scheduler = at(optimizer.scheduler_built_at if optimizer else (), "this schedule sets the rate")
         return scheduler or self.optimizer(optimizer, "the rate is set here")
 
     def missing_step(self, optimizer: OptimizerState) -> Place:
-        method = "training_step" if self._window.run.manual else "optimizer_step"
+        method = "training_step" if self._model.manual else "optimizer_step"
         return self._method(method, "this does not step the optimizer") or self.optimizer(optimizer, "it is built here")
 
     def nearest_optimizer(self, chosen: Mask) -> OptimizerState | None:
         """The optimizer that holds the chosen parameters, or their closest neighbours by name."""
-        parameters = self._window.parameters
+        parameters = self._parameters
         around = {module for name in parameters.select(chosen)[:1] for module in names.lineage(name)}
 
         def closeness(optimizer: OptimizerState) -> int:
             held = parameters.select(optimizer.members)
             return max((len(around.intersection(names.lineage(name))) for name in held), default=0)
 
-        return max(self._window.optimizers, key=closeness, default=None)
+        return max(self._optimizers, key=closeness, default=None)
 
     def assignments(self, unregistered: Mask) -> Iterator[tuple[Place, Mask]]:
         """Unregistered tensors, grouped by the statement that assigned them."""
-        modules = self._window.run.modules() if unregistered.any() else {}
         groups: dict[Location | None, Mask] = {}
-        for index in np.flatnonzero(unregistered):
-            location = search.definition_of(
-                self._window.parameters.names[index], {k: type(v) for k, v in modules.items()}, unregistered=True
-            )
+        for index in np.flatnonzero(unregistered).tolist():
+            location = search.definition_of(self._parameters.names[index], self._model.classes, unregistered=True)
             groups.setdefault(location, np.zeros_like(unregistered))[index] = True
         for location, mask in groups.items():
             yield {"location": location, "label": "this does not register what it assigns"}, mask
 
     def replacements(self, chosen: Mask) -> list[str]:
         """A note on a layer that is assigned in a method which may run after the optimizer is built."""
-        modules = self._window.run.modules() if chosen.any() else {}
-        for name in self._window.parameters.select(chosen)[:1]:
+        for name in self._parameters.select(chosen)[:1]:
             for part in names.lineage(name):
                 for owner, attribute in names.owners(part):
-                    for location in search.assignments(type(modules.get(owner)), attribute):
+                    for location in search.assignments(self._model.classes.get(owner, object), attribute):
                         # A library has many methods that could assign a layer, and most never run.
                         if origin_of(location.file) == "user" and not location.function.endswith(_BEFORE_OPTIMIZERS):
                             return [f"`{part}` is assigned at {location} in {location.function}"]
@@ -89,11 +90,11 @@ class Lines:
     def differentiated(self) -> Mask:
         """Tensors that are inputs to ``autograd.grad``, like the coordinates of a physics-informed network."""
         trace = self._trace
-        return np.isin(self._window.parameters.names, trace.names(trace.differentiated) if trace else [])
+        return self._parameters.mask(trace.names(trace.differentiated) if trace else [])
 
     def _bits(self, chosen: Mask) -> int:
-        return self._trace.mask(self._window.parameters.select(chosen)) if self._trace else 0
+        return self._trace.mask(self._parameters.select(chosen)) if self._trace else 0
 
     def _method(self, name: str, label: str) -> Place:
-        location = locate_function(getattr(type(self._window.run.module), name, None))
+        location = locate_function(getattr(self._model.classes[""], name, None))
         return {"location": location, "label": label} if location and origin_of(location.file) != "framework" else {}

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-from lightning_gradguard.observe.observations import OptimizerState, Rate, Window
+from lightning_gradguard.evidence.optimizers import Optimizers, OptimizerState, Rate
 
 _AFTER_WARM_UP = 40
 _AFTER_JUMP = 120
 _SHORTEST_SCHEDULE = 50
 
 
-def warming_up(window: Window) -> bool:
+def warming_up(optimizers: Optimizers) -> bool:
     """Whether a rate is on its way up, or got there too recently for the loss to show it."""
-    for optimizer in window.optimizers:
-        for _, rate in optimizer.groups:
-            if crawls(optimizer, rate):
-                continue
-            jumped = rate.rising and rate.value > 3 * rate.recent[-2]
-            if rate.rising and window.step - rate.since < (_AFTER_JUMP if jumped else _AFTER_WARM_UP):
-                return True
-            early = rate.rising or optimizer.scheduler_steps == 0
-            if optimizer.scheduler_per_epoch and early and rate.value < 0.99 * rate.configured:
-                return True
+    for optimizer, rate in optimizers.rates:
+        if crawls(optimizer, rate):
+            continue
+        jumped = rate.rising and rate.value > 3 * rate.recent[-2]
+        if rate.rising and optimizers.step - rate.since < (_AFTER_JUMP if jumped else _AFTER_WARM_UP):
+            return True
+        early = rate.rising or optimizer.scheduler_steps == 0
+        if optimizer.scheduler_per_epoch and early and rate.value < 0.99 * rate.configured:
+            return True
     return False
 
 

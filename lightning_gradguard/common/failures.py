@@ -16,8 +16,10 @@ OWN_ERRORS = (
     MemoryError,
     NameError,
     RuntimeError,
+    StopIteration,
     TypeError,
     ValueError,
+    Warning,
 )
 """What torch or a mistake of ours raises. Code that runs too often for ``deferred_signals`` catches only these."""
 

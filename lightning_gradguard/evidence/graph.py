@@ -5,14 +5,21 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_gradguard.common.nodes import walk
+from lightning_gradguard.common.nodes import Walk, walk
 
 _SUFFIX = re.compile(r"Backward\d*$")
 _UNSIGNED = 2**64
+_ADDING = frozenset({"Add", "Sub", "Rsub", "Stack", "Cat"})
+_SCALING = frozenset({"Mul", "Div", "Dot", "Mv"})
+LINEAR = frozenset({
+    "Sum", "Mean", "Nansum", "Neg", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Clone", "ToCopy",
+    "Expand", "Permute", "Transpose", "T",
+})  # fmt: skip
 
 
 @dataclass(slots=True, eq=False)
@@ -36,6 +43,19 @@ class Operation:
 
 
 @dataclass(frozen=True)
+class Terms:
+    """The addends of a loss, through sums, means and constant factors.
+
+    Attributes:
+        graded: Those that have a gradient.
+        sums: The additions.
+    """
+
+    graded: Sequence[Operation]
+    sums: Sequence[Operation]
+
+
+@dataclass(frozen=True)
 class LossGraph:
     """The graph of one backward pass.
 
@@ -55,19 +75,57 @@ class LossGraph:
     def loss(self) -> Operation:
         return self.operations[0]
 
+    @cached_property
+    def terms(self) -> Terms:
+        members = {self.loss: _parts(self.loss)}
+        pending = [self.loss]
+        for operation in pending:
+            fresh = [part for part in dict.fromkeys(members[operation]) if part not in members]
+            members.update((part, _parts(part)) for part in fresh)
+            pending += fresh
+        graded = [operation for operation, parts in members.items() if not parts]
+        return Terms(graded, [operation for operation in members if operation.name in _ADDING])
+
+
+@dataclass(frozen=True)
+class Graphs:
+    """The graphs that were read in a window. Most windows have none."""
+
+    fresh: Sequence[LossGraph] = ()
+
+
+def behind(starts: Sequence[Operation]) -> set[Operation]:
+    """The operations and all that they were computed from."""
+    found, pending = set(starts), list(starts)
+    for operation in pending:
+        fresh = {source for source in operation.inputs if source is not None} - found
+        found |= fresh
+        pending += fresh
+    return found
+
 
 def read_graph(loss: Tensor, names: Mapping[int, str], step: int, samples: Sequence[int] = ()) -> LossGraph | None:
     """None if the loss has no graph. ``names`` gives those of the parameters, by ``id``."""
-    nodes, complete = walk([loss.grad_fn])
-    operations = {node: _operation(node, names) for node in nodes}
+    return None if loss.grad_fn is None else graph_of(walk([loss.grad_fn]), names, step, samples)
+
+
+def graph_of(walked: Walk, names: Mapping[int, str], step: int, samples: Sequence[int] = ()) -> LossGraph:
+    operations = {node: _operation(node, names) for node in walked.nodes}
     unread = Operation("Unread")
     for node, operation in operations.items():
         operation.inputs = [None if each is None else operations.get(each, unread) for each, _ in node.next_functions]
-    return LossGraph(step, list(operations.values()), complete, samples) if operations else None
+    return LossGraph(step, list(operations.values()), walked.complete, samples)
 
 
-def name_of(node: Any) -> str:
-    return _SUFFIX.sub("", type(node).__name__)
+def signed(number: int) -> int:
+    """A node reports a negative integer as an unsigned one."""
+    return number - _UNSIGNED * (number >= _UNSIGNED // 2)
+
+
+def _parts(operation: Operation) -> list[Operation]:
+    graded = [source for source in operation.inputs if source is not None]
+    scales = operation.name in _SCALING and len(graded) == 1
+    return graded if scales or operation.name in _ADDING or operation.name in LINEAR else []
 
 
 def _operation(node: Any, names: Mapping[int, str]) -> Operation:
@@ -77,6 +135,4 @@ def _operation(node: Any, names: Mapping[int, str]) -> Operation:
         return Operation("Parameter" if isinstance(leaf, nn.Parameter) else "Leaf", shape, [], names.get(id(leaf), ""))
     dim = getattr(node, "_saved_dim", None)
     dim = dim[0] if isinstance(dim, tuple) and len(dim) == 1 else dim
-    # torch reports a negative axis as an unsigned number.
-    signed = dim - _UNSIGNED * (dim >= _UNSIGNED // 2) if isinstance(dim, int) else None
-    return Operation(name_of(node), shape, dim=signed)
+    return Operation(_SUFFIX.sub("", type(node).__name__), shape, dim=signed(dim) if isinstance(dim, int) else None)

@@ -1,1 +1,1 @@
-"""Lightning's hooks in, plain observations out. Only this package knows about accumulation, scaling and ranks."""
+"""Only the module from which release 0.1.0 gave ``Window``."""

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lightning_gradguard.cadence import Cadence, evenly
+from lightning_gradguard.evidence.histograms import evenly
+from lightning_gradguard.evidence.numerics import FROZEN
+from lightning_gradguard.evidence.window import Window
 from lightning_gradguard.findings import ProbeResult
-from lightning_gradguard.observe.observations import FROZEN, Window
 from lightning_gradguard.reporting.report import PREFIX
 
 ERRORS = f"{PREFIX}/errors"
 MAX_CURVES = 256
-_PER_PARAMETER_INTERVAL = 500
 _VERDICTS = {"passed": 1.0, "inconclusive": 0.0, "failed": -1.0}
 
 
@@ -39,12 +39,9 @@ class Curves:
 
     def __init__(self) -> None:
         self.remarks: dict[str, str] = {}
-        self._cadence = Cadence(_PER_PARAMETER_INTERVAL)
         self._probed: set[str] = set()
 
     def parameter_points(self, window: Window) -> dict[str, float]:
-        if not len(window.norms) or not self._cadence.due(window.step + 1):
-            return {}
         norms, ratios = window.norms[-1].tolist(), window.update_ratios.tolist()
         trainable = np.flatnonzero(window.norms[-1] != FROZEN)
         if len(trainable) > MAX_CURVES:

@@ -9,14 +9,13 @@ from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_TENSOR, Summary
 from tensorboard.compat.proto.types_pb2 import DT_STRING, DT_UINT8
 
 from lightning_gradguard.dashboard import records
-from lightning_gradguard.observe.observations import Window
+from lightning_gradguard.evidence.histograms import Histogram
+from lightning_gradguard.evidence.window import Window
 from lightning_gradguard.reporting.document import document
 from lightning_gradguard.reporting.heat_map import HeatMap
 from lightning_gradguard.reporting.loggers import AnyLogger
 from lightning_gradguard.reporting.markdown import render
 from lightning_gradguard.reporting.report import PREFIX, Report
-from lightning_gradguard.reporting.room import prove_room
-from lightning_gradguard.signals import Histogram
 
 
 class TensorBoard(AnyLogger):
@@ -52,17 +51,19 @@ class TensorBoard(AnyLogger):
         text.tensor.tensor_shape.dim.add(size=1)
         text.tensor.string_val.append(render(report).encode(errors="backslashreplace"))
         self._write(report.step, summary)
-        self._logger.experiment.flush()
 
     def _write(self, step: int, summary: Any) -> None:
         experiment = self._logger.experiment
         if experiment.file_writer is None:
             # A closed `SummaryWriter` opens a new file when it is next used, but has no public way to ask for that.
             experiment._get_file_writer()
-        local = prove_room(self.folder(), summary.ByteSize())
-        experiment.file_writer.add_summary(summary, step)
-        if local:
+        try:
+            experiment.file_writer.add_summary(summary, step)
             experiment.flush()
+        except OSError:
+            # The writer would raise our error again, inside Lightning. Without it, the next write opens a new one.
+            experiment.file_writer = experiment.all_writers = None
+            raise
 
 
 def _summary(scalars: Mapping[str, float], tab_records: Mapping[str, bytes]) -> Any:

@@ -7,7 +7,8 @@ import time
 import numpy as np
 
 from lightning_gradguard.dashboard import cells, records
-from lightning_gradguard.observe.observations import FROZEN, Window
+from lightning_gradguard.evidence.numerics import FROZEN
+from lightning_gradguard.evidence.window import Window
 
 _COLUMNS = records.PAGES * records.PAGE_COLUMNS
 
@@ -28,7 +29,7 @@ class HeatMap:
         if self._first is None:
             self._first = int(window.steps[0])
         first, last, revision = self._first, int(window.steps[-1]), self._revision
-        self._make_room(window.parameters.names, last - first)
+        self._make_room(list(window.parameters.names), last - first)
         columns, fresh = self._summarise(window, (window.steps - first) // self._width)
         self._cells[columns] = np.maximum(self._cells[columns], fresh)
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from lightning_gradguard.reporting.document import FILE_NAME, as_json
 from lightning_gradguard.reporting.report import Report, Writer
-from lightning_gradguard.reporting.room import prove_room
 from lightning_gradguard.reporting.terminal import full_text
 
 
@@ -44,10 +43,15 @@ class Table(AnyLogger):
     takes_parameter_curves = False
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        local = prove_room(self._logger.experiment.log_dir)
-        super().scalars(step, values)
-        if local:
+        table = self._logger.experiment
+        rows, columns = list(table.metrics), list(table.metrics_keys)
+        try:
+            super().scalars(step, values)
             self._logger.save()
+        except OSError:
+            # Our row would stay in the buffer and fail again, inside Lightning.
+            table.metrics, table.metrics_keys = rows, columns
+            raise
 
 
 class MLflow(AnyLogger):

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from lightning_gradguard.evidence.histograms import Histogram
+from lightning_gradguard.evidence.window import Window
 from lightning_gradguard.findings import SEVERITY_RANK, CheckStatus, Finding, ProbeResult
-from lightning_gradguard.observe.observations import Window
-from lightning_gradguard.signals import Histogram
 
 PREFIX = "gradguard"
 

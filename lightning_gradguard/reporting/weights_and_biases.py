@@ -6,10 +6,10 @@ import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lightning_gradguard.evidence.histograms import Histogram
 from lightning_gradguard.findings import Finding
 from lightning_gradguard.reporting.loggers import AnyLogger
 from lightning_gradguard.reporting.report import PREFIX, Report
-from lightning_gradguard.signals import Histogram
 
 _AXIS = f"{PREFIX}/step"
 _COLUMNS = ["severity", "code", "step", "resolved_step", "text"]

@@ -1,7 +1,7 @@
 import lightning as L
 import pytest
 import torch
-from kit import Classifier, fingerprint, loader, marked_line, only, watch
+from kit import Classifier, fingerprint, loader, marked_line, only, skipped, watch
 from kit import fit as train
 from torch import nn
 from torch.nn import functional as F
@@ -148,13 +148,13 @@ CORRECT = {
 @pytest.mark.parametrize("case", CORRECT)
 def test_a_correct_recipe_is_looked_at_and_no_finding(case):
     check = watch(BatchMixing(), around(CORRECT[case]()), steps=2)
-    assert (check.findings, check.skipped()) == ([], "")
+    assert (check.findings, skipped(check)) == ([], "")
 
 
 @pytest.mark.parametrize("length", [6, BATCH])
 def test_a_model_that_transposes_for_its_layer_is_no_finding(length):
     check = watch(BatchMixing(), around(TimeFirst()), steps=2, data=sequences(length))
-    assert (check.findings, check.skipped()) == ([], "")
+    assert (check.findings, skipped(check)) == ([], "")
 
 
 @pytest.mark.parametrize("length", [6, BATCH])
@@ -175,7 +175,7 @@ def test_time_first_batches_are_no_finding(collated, length):
     model = Tagger()
     model.encoder = nn.LSTM(8, 16)
     check = watch(BatchMixing(), model, steps=2, data=data if collated else DataLoader(data, batch_size=None))
-    assert (check.findings, check.skipped()) == ([], "")
+    assert (check.findings, skipped(check)) == ([], "")
 
 
 def test_streams_that_the_loader_cuts_into_chunks_of_time_are_no_finding():
@@ -189,7 +189,7 @@ def test_streams_that_the_loader_cuts_into_chunks_of_time_are_no_finding():
     model.encoder, model.state = nn.GRU(8, 16), None
     data = DataLoader(TensorDataset(torch.randn(60, 12, 8), torch.randint(3, (60, 12))), batch_size=6)
     check = watch(BatchMixing(), model, steps=2, data=data)
-    assert (check.findings, check.skipped()) == ([], "")
+    assert (check.findings, skipped(check)) == ([], "")
 
 
 def test_a_statistic_of_the_batch_is_info():
@@ -217,11 +217,11 @@ def test_training_is_bit_identical():
 def test_a_compiled_model_is_skipped_with_the_reason():
     check = watch(BatchMixing(), around(torch.compile(Pooled(), backend="eager")), steps=2, data=sequences())
     assert check.findings == []
-    assert "compiled" in check.skipped()
+    assert "compiled" in skipped(check)
 
 
 def test_a_limit_is_given_as_the_reason():
-    assert "`max_seconds=1e-09`" in watch(BatchMixing(max_seconds=1e-9), Classifier(), steps=2).skipped()
+    assert "`max_seconds=1e-09`" in skipped(watch(BatchMixing(max_seconds=1e-9), Classifier(), steps=2))
 
 
 @pytest.mark.parametrize("name", ["every_n_steps", "max_seconds"])

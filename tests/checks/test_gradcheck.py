@@ -14,6 +14,7 @@ from kit import (
     marked_line,
     only,
     scheduled,
+    skipped,
     watch,
 )
 from probing.subjects import Apply, Cube, OffsetEnergy, PackedEncoder, Reverse, function_with
@@ -23,21 +24,23 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_gradguard.checks.batch_mixing import BatchMixing
 from lightning_gradguard.checks.gradcheck import GradCheck
-from lightning_gradguard.findings import ProbeResult
 
 
 class Recorded(GradCheck):
     """Keeps every result with its step, where `probes` keeps only the latest."""
 
-    def start(self, run):
-        super().start(run)
-        self.results = []
+    def __init__(self, **settings):
+        super().__init__(**settings)
+        self.results, self.seen = [], []
 
-    def after_batch(self, batch):
-        for signal in super().after_batch(batch):
-            if isinstance(signal, ProbeResult):
-                self.results.append((batch.step, signal.subject, signal.verdict))
-            yield signal
+    def on_train_batch_end(self, trainer, *arguments):
+        super().on_train_batch_end(trainer, *arguments)
+        fresh = [result for result in self.probes if all(result is not other for other in self.seen)]
+        self.results += [(trainer.global_step - 1, result.subject, result.verdict) for result in fresh]
+        self.seen = self.probes
+
+    def on_train_start(self, *_):
+        self.seen = self.probes
 
 
 def with_activation(activation):
@@ -102,7 +105,7 @@ def test_gradient_reversal_is_no_finding_and_no_all_clear():
     check = GradCheck(modules="encoder")
     fit(with_activation(Apply(Reverse.apply)), check, steps=1)
     assert (verdicts(check), check.findings) == ({"encoder": "inconclusive"}, [])
-    assert check.skipped() == "no probe reached a verdict"
+    assert skipped(check) == "no probe reached a verdict"
 
 
 def test_a_fault_that_comes_and_goes_is_found_and_resolved_at_the_interval():
@@ -129,13 +132,13 @@ def test_a_module_that_is_not_called_is_tried_again():
     assert check.results == [(0, "head", "inconclusive"), (1, "head", "inconclusive"), (4, "head", "passed")]
 
 
-def test_a_resumed_run_keeps_the_schedule(tmp_path):
+def test_a_resumed_run_probes_at_once_and_keeps_the_interval(tmp_path):
     trainer = fit(Classifier(), Recorded(modules="head", every_n_steps=5), steps=3)
     trainer.save_checkpoint(tmp_path / "last.ckpt")
     check = Recorded(modules="head", every_n_steps=5)
     resumed = L.Trainer(**QUIET, max_steps=7, callbacks=[check])
     resumed.fit(Classifier(), classification(), ckpt_path=tmp_path / "last.ckpt")
-    assert check.results == [(5, "head", "passed")]
+    assert check.results == [(3, "head", "passed"), (5, "head", "passed")]
 
 
 @pytest.mark.parametrize("modules", [(), ("encoder", "encoder.5")])
@@ -177,7 +180,7 @@ def test_a_limit_is_given_as_the_reason():
 
 def test_a_single_batch_is_no_all_clear():
     check = watch(GradCheck(), Classifier(), steps=1)
-    assert (check.probes, check.skipped()) == ([], "probes begin in the second batch")
+    assert (check.probes, skipped(check)) == ([], "probes begin in the second batch")
 
 
 def test_by_default_a_function_is_found_and_blamed_with_its_module():
@@ -313,7 +316,7 @@ def test_by_default_a_compiled_model_stays_compiled():
     model.encoder = torch.compile(model.encoder, backend=backend)
     check = watch(GradCheck(), model, steps=3)
     assert (len(graphs_run), len(set(graphs_run)), check.probes) == (3, 1, [])
-    assert "compiled" in check.skipped()
+    assert "compiled" in skipped(check)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 compiles it twice more")

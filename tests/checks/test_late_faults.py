@@ -1,11 +1,11 @@
-"""Between their rounds the checks sleep. Whatever needs them at once must still wake them."""
+"""A fault that begins late, between two windows, is found like an early one."""
 
 import pytest
 import torch
 from kit import Classifier, alerts, events, fit, marked_line, only, with_scaler
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from lightning_gradguard import Check, GradCheck, GradGuard, GradientHistograms, GradientScale
+from lightning_gradguard import GradCheck, GradGuard, GradientHistograms
 
 LATE = 213
 
@@ -67,14 +67,3 @@ def test_a_new_function_does_not_wait_until_a_round_is_affordable():
     guard = GradGuard()
     fit(LateFunction(), guard, steps=1005)
     assert only(alerts(guard)).step == 1001
-
-
-@pytest.mark.parametrize("base", [Check, GradientScale])
-def test_a_check_of_ones_own_is_called_on_every_step(base):
-    class Counts(base):
-        def after_backward(self, backward):
-            steps.append(backward.batch.step)
-
-    steps = []
-    fit(Classifier(), GradGuard(extra_checks=[Counts()]), steps=LATE)
-    assert steps == list(range(LATE))

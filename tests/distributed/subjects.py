@@ -99,9 +99,7 @@ class Contrast(nn.Module):
 class Recorder(Check):
     """Keeps what the checks are shown."""
 
-    needs_gradients = False
-
-    def start(self, run):
+    def __init__(self):
         self.losses, self.norms = [], []
 
     def examine(self, window):

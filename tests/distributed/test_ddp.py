@@ -14,7 +14,18 @@ from distributed.subjects import (
     Recorder,
     SyncNorm,
 )
-from kit import ENCODER, Classifier, ForgottenEncoder, ManualClassifier, alerts, events, fingerprint, marked_line, only
+from kit import (
+    ENCODER,
+    Classifier,
+    ForgottenEncoder,
+    ManualClassifier,
+    Unlistable,
+    alerts,
+    events,
+    fingerprint,
+    marked_line,
+    only,
+)
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 
@@ -230,27 +241,18 @@ def test_an_error_that_the_ranks_have_not_shared_yet_is_printed_before_a_crash()
 
 
 class Fails(Check):
-    def __init__(self, method, ranks):
-        self.method, self.ranks = method, ranks
-
-    def start(self, run):
-        self.rank = run.module.global_rank
-
-    def after_backward(self, backward):
-        if self.method == "observer" and self.rank in self.ranks:
-            backward.batch.cleanup.callback(lambda: 1 / 0)
-        return ()
+    def __init__(self, ranks):
+        self.ranks = ranks
 
     def examine(self, window):
-        if self.method == "examine" and self.rank in self.ranks:
+        if torch.distributed.get_rank() in self.ranks:
             raise ZeroDivisionError
-        return ()
 
 
-@pytest.mark.parametrize(("method", "ranks"), [("examine", [1]), ("examine", [0, 1]), ("observer", [0])])
-def test_a_failure_of_ours_on_some_ranks_costs_one_warning(method, ranks):
-    settings = {"extra_checks": [Fails(method, ranks)], "action": "raise", "action_on": "warning"}
-    outcomes = succeed(with_and_without, Noisy, settings, {})
+@pytest.mark.parametrize(("part", "ranks"), [("check", [1]), ("check", [0, 1]), ("reading", [0])])
+def test_a_failure_of_ours_on_some_ranks_costs_one_warning(part, ranks):
+    settings = {"extra_checks": [Fails(ranks)] * (part == "check"), "action": "raise", "action_on": "warning"}
+    outcomes = succeed(with_and_without, Noisy if part == "check" else Unlistable, settings, {})
     for rank in outcomes:
         finding = only(rank.value[0])
         assert finding.code == "check-failed"

@@ -60,8 +60,7 @@ def test_nothing_is_left_after_any_step(kind):
     clean = installed(module)
     fit(module, GradGuard(), seen)
     assert seen.after == [clean] * 60
-    assert seen.during[0] != clean[:2]
-    assert seen.during.count(clean[:2]) >= 50
+    assert seen.during.count(clean[:2]) == (60 if kind is Classifier else 59)
 
 
 @pytest.mark.parametrize("error", [ValueError("mine"), KeyboardInterrupt()], ids=repr)

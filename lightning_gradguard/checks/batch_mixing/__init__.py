@@ -1,0 +1,43 @@
+"""Does one sample's output depend on another's input?"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from typing_extensions import override
+
+from lightning_gradguard.checks.base import Check, rules_in
+from lightning_gradguard.common import settings
+from lightning_gradguard.evidence.mixing import MixingSettings
+
+
+class BatchMixing(Check):
+    """Changes one sample's input, on a copy in eval mode, and names the line through which the others' outputs change.
+
+    A reshape, a softmax or a sequence layer across the batch is a warning, and a statistic of the batch is ``info``.
+    BatchNorm, similarities between samples and time-first models are no finding. Compiled and sharded models are
+    skipped.
+
+    Args:
+        every_n_steps: How often to look, besides the second and the 101st batch. An interval of 1,000 or more is
+            stretched where a look would take over 0.1% of the time.
+        max_seconds: A look that takes longer is given up.
+
+    Raises:
+        ValueError: If a setting is out of range.
+
+    Example::
+
+        >>> from lightning.pytorch import Trainer
+        >>> trainer = Trainer(callbacks=[BatchMixing(every_n_steps=5000)])
+    """
+
+    rules = rules_in(__name__)
+
+    def __init__(self, *, every_n_steps: int = 1000, max_seconds: float = 10.0) -> None:
+        self.every_n_steps = settings.positive_int("every_n_steps", every_n_steps)
+        self.max_seconds = settings.positive_number("max_seconds", max_seconds)
+
+    @override
+    def _requests(self) -> dict[str, Any]:
+        return {"mixing": MixingSettings(self.every_n_steps, self.max_seconds)}

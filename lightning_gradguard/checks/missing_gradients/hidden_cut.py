@@ -1,0 +1,70 @@
+"""The rule for a cut behind weights that get a gradient in another way."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+
+from lightning_gradguard.checks.missing_gradients import wording as say
+from lightning_gradguard.checks.sign_rule import SignRule
+from lightning_gradguard.engine.rule import setting
+from lightning_gradguard.evidence.gradients import Gradients
+from lightning_gradguard.evidence.graph import LINEAR, LossGraph, Operation, behind
+from lightning_gradguard.evidence.optimizers import Optimizers
+from lightning_gradguard.signals import Symptom
+from lightning_gradguard.tracing.record import Trace
+from lightning_gradguard.tracing.reuse import cut_lookups, cuts_under_penalty
+
+_ON_WEIGHTS_ALONE = LINEAR | {
+    "Parameter", "Add", "Sub", "Rsub", "Div", "Pow", "Abs", "Sqrt", "Norm", "LinalgVectorNorm", "Stack", "Cat", "Exp",
+    "Log", "Log1P", "Sigmoid", "ForeachNorm",
+}  # fmt: skip
+_TRANSPOSING = ("T", "Transpose", "Permute")
+
+
+class HiddenCut(SignRule):
+    """A cut that a tied layer or a weight penalty [hides](tracing.md#what-is-blamed) is a warning after about 50."""
+
+    code = "no-gradient"
+    patience: int = setting(50)
+
+    @property
+    def wait(self) -> int:
+        return self.patience  # one use of a weight may be frozen at the start
+
+    def sign(self, graph: LossGraph, gradients: Gradients, optimizers: Optimizers) -> Hashable:
+        """Parameters that only a penalty reaches, and embeddings that serve only as an output layer."""
+        # With several optimizers, a part may be cut off on purpose while it is another's turn.
+        if len(optimizers) > 1 or not graph.complete:
+            return None
+        on_data = behind([term for term in graph.terms.graded if not _is_penalty(term)])
+        penalised = {each.parameter for each in graph.operations} - {each.parameter for each in on_data} - {""}
+        users: dict[str, set[str]] = {
+            name: set() for name in gradients.parameters.select(gradients.parameters.embeddings)
+        }
+        for operation in graph.operations:
+            for source in filter(None, operation.inputs):
+                users.get(source.parameter, set()).add(operation.name.removesuffix("Bag"))
+        unused = {name for name, by in users.items() if "Embedding" not in by and by & {*_TRANSPOSING, "ToCopy"}}
+        return frozenset(penalised if on_data else ()) | unused
+
+    def explain(self, trace: Trace, gradients: Gradients) -> Iterator[Symptom]:
+        trainable, penalised = trace.mask(gradients.parameters.select(gradients.held)), 0
+        for cause in cuts_under_penalty(trace, trainable):
+            penalised |= cause.parameters
+            yield say.only_penalised(cause, trace.names(cause.parameters))
+        for cause, others_alive in cut_lookups(trace, trainable):
+            if cause.parameters & ~penalised:
+                yield say.cut_lookup(cause, trace.names(cause.parameters), others_alive)
+
+
+def _is_penalty(term: Operation) -> bool:
+    """Data enters a graph through a product with a tensor that has no gradient, or through indices."""
+    pending, seen = [term], {term}
+    for operation in pending:
+        product = operation.name in ("Mul", "Mm", "Dot") and not (operation.shape and None in operation.inputs)
+        if not product and operation.name not in _ON_WEIGHTS_ALONE:
+            return False
+        fresh = set(filter(None, operation.inputs)) - seen
+        seen |= fresh
+        pending += fresh
+    return True

@@ -1,0 +1,279 @@
+"""Why weights stand still: each reason in turn claims the parameters that it explains."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from lightning_gradguard.checks.lines import Lines, at
+from lightning_gradguard.checks.rates import decayed_as_planned
+from lightning_gradguard.checks.stale_weights.stillness import Stillness
+from lightning_gradguard.evidence.gradients import Gradients
+from lightning_gradguard.evidence.model import Model
+from lightning_gradguard.evidence.numerics import NO_GRADIENT
+from lightning_gradguard.evidence.optimizers import Optimizers, OptimizerState, Rate
+from lightning_gradguard.evidence.parameters import Mask
+from lightning_gradguard.evidence.updates import Updates
+from lightning_gradguard.findings import Severity
+from lightning_gradguard.signals import Symptom
+from lightning_gradguard.tracing.record import Trace
+
+_REAL_GRADIENT = 1e-3
+# By hand, gradients may well be accumulated over 128 batches.
+_LONGEST_ACCUMULATION = 138
+_FIRST_EPOCH = 100
+
+
+class Reasons:
+    """Looks for the reasons behind one window's stale parameters.
+
+    Attributes:
+        pending: How many more batches a verdict would take on those for which ``symptoms`` has given no reason yet.
+    """
+
+    def __init__(
+        self,
+        counts: Stillness,
+        stale: Mask,
+        gradients: Gradients,
+        updates: Updates,
+        optimizers: Optimizers,
+        model: Model,
+        trace: Trace | None,
+    ) -> None:
+        self._counts, self._patience, self._open = counts, counts.patience, stale.copy()
+        self._gradients, self._updates, self._optimizers, self._model = gradients, updates, optimizers, model
+        self._lines = Lines(model, optimizers, trace)
+        self.pending = 0
+
+    def symptoms(self) -> Iterator[Symptom]:
+        yield from self._in_no_optimizer()
+        yield from self._skipped_by_scaler()
+        for optimizer in self._optimizers:
+            yield from self._never_stepped(optimizer)
+        yield from self._erased()
+        for optimizer in self._optimizers:
+            for indices, rate in optimizer.groups:
+                yield from self._without_rate(optimizer, self._mask(indices), rate)
+        yield from self._overwritten()
+        yield from self._rounded_away()
+
+    def _claim(self, mask: Mask, severity: Severity, reason: str, **details: Any) -> Iterator[Symptom]:
+        mask = mask & self._open
+        if not mask.any():
+            return
+        self._open &= ~mask
+        once_moved = self._counts.has_moved[mask].all() and (self._counts.waiting > 0)[mask].all()
+        notes = details.pop("notes", [])
+        if once_moved:
+            notes = [
+                *notes,
+                f"the weights have stood still since about step {self._counts.waiting_since[mask].min():.0f}",
+            ]
+        yield Symptom(
+            code="stale-weights",
+            severity=severity,
+            message=f"{{subjects}} {{gets|get}} a gradient but no update: {reason}",
+            subjects=self._gradients.parameters.select(mask),
+            notes=notes,
+            cause=details.pop("cause", reason),
+            **details,
+        )
+
+    def _wait(self, mask: Mask, batches: float) -> bool:
+        """Put off the verdict if the parameters have not yet stood still for this long."""
+        remaining = int(batches - self._counts.waiting[mask & self._open].max(initial=0))
+        if remaining > 0 and (mask & self._open).any():
+            self._open &= ~mask
+            self.pending = max(self.pending, remaining)
+        return remaining > 0
+
+    def _mask(self, indices: Sequence[int]) -> Mask:
+        mask = np.zeros_like(self._open)
+        mask[list(indices)] = True
+        return mask
+
+    def _in_no_optimizer(self) -> Iterator[Symptom]:
+        loose = ~self._gradients.held
+        unregistered = loose & ~self._gradients.parameters.registered & self._open
+        self._open &= ~(unregistered & self._lines.differentiated())
+        for place, assigned in self._lines.assignments(unregistered):
+            yield from self._claim(
+                assigned,
+                "error",
+                "{it is|they are} not registered with the model",
+                notes=["`parameters()` and the checkpoint miss whatever is kept in a plain list, dict or tensor"],
+                hint="use `nn.ModuleList`, `nn.ModuleDict` or `nn.Parameter`, and convert a tensor before wrapping it",
+                **place,
+            )
+        for optimizer in self._optimizers:
+            if optimizer.strangers and optimizer.managed:
+                yield from self._claim(
+                    loose,
+                    "error",
+                    f"`{optimizer.name}` holds other objects",
+                    notes=[
+                        f"the model lacks {optimizer.strangers} of the tensors in the optimizer",
+                        *self._lines.replacements(loose & self._open),
+                    ],
+                    hint="create or replace layers before `configure_optimizers` runs: in `__init__` or `setup`",
+                    **self._lines.optimizer(optimizer, "this takes the parameters that exist at that time"),
+                )
+        # Weights that once moved without an optimizer, like a target network's, are set by hand.
+        self._open &= ~(loose & self._counts.has_moved & ~self._counts.was_held)
+        yield from self._claim(
+            loose,
+            "error",
+            "{it is|they are} in no optimizer",
+            hint="give the optimizer every parameter that should learn; freeze the rest with `requires_grad_(False)`",
+            notes=self._lines.replacements(loose & self._open),
+            **self._lines.optimizer(self._lines.nearest_optimizer(loose & self._open), "this leaves them out"),
+        )
+
+    def _skipped_by_scaler(self) -> Iterator[Symptom]:
+        scale = self._gradients.loss_scale
+        if scale is None or np.isfinite(self._gradients.norms).all(axis=1).any():
+            return
+        if scale >= 1 and self._counts.waiting.max() < 3 * self._patience:
+            self._open[:] = False  # the scale is still on its way down
+        yield from self._claim(
+            self._open,
+            "error",
+            "the loss scaler skips every step",
+            notes=[f"the gradients are never finite, and the scale has fallen to {scale:.3g}"],
+            hint="find the operation that gives NaN or Inf, or use `bf16-mixed`, which has the range of float32",
+        )
+
+    def _never_stepped(self, optimizer: OptimizerState) -> Iterator[Symptom]:
+        idle = optimizer.members & self._open
+        for other in self._optimizers:
+            if other.last_step is not None:
+                idle &= ~(other.members & (other.last_step > self._counts.waiting_since))
+        if not idle.any():
+            return
+        stepped = [other for other in self._optimizers if not other.managed and other.last_step is not None]
+        wrong = next((other for other in stepped if other.strangers), None)
+        if wrong is not None:
+            yield from self._claim(
+                idle,
+                "error",
+                "the optimizer that is stepped holds other objects",
+                notes=[
+                    f"the model lacks {wrong.strangers} of the tensors in the stepped `{wrong.name}`",
+                    f"the `{optimizer.name}` that holds the model is never stepped",
+                ],
+                hint="step the optimizer that `self.optimizers()` returns",
+                **at(wrong.stepped_at, "this steps an optimizer that holds other objects"),
+            )
+            return
+        piling_up = bool(
+            np.median(self._gradients.norms[-1][idle] / np.maximum(self._counts.first_norm[idle], 1e-30)) > 2.5
+        )
+        # One of several optimizers may be waiting for its phase.
+        others_step = any(other.last_step is not None for other in self._optimizers)
+        longest = _LONGEST_ACCUMULATION if piling_up else 3 * self._patience * others_step
+        if not (self._model.manual and self._wait(idle, longest)):
+            ever = optimizer.last_step is not None
+            name = f"`{optimizer.name}`"
+            if len(self._optimizers) > 1:
+                name += f" (optimizer {next(i for i, other in enumerate(self._optimizers) if other is optimizer)})"
+            yield from self._claim(
+                idle,
+                "warning" if others_step or piling_up else "error",
+                f"{name} is {'no longer' if ever else 'never'} stepped",
+                hint="call `optimizer.step()` after the backward pass"
+                if self._model.manual
+                else "an override of `optimizer_step` must call `optimizer.step(closure=optimizer_closure)`",
+                **self._lines.missing_step(optimizer),
+            )
+
+    def _erased(self) -> Iterator[Symptom]:
+        erased, cleared = (self._counts.erased > 0), self._counts.applied == NO_GRADIENT
+        # Dropping some layers' gradients is a known way to freeze them for a while.
+        severity: Severity = "error" if not (self._updates.applied > 0).any() else "warning"
+        yield from self._claim(
+            erased & cleared,
+            severity,
+            "the gradient is cleared before the optimizer's step",
+            hint="call `zero_grad()` before the backward pass or after the step, not between them",
+            **self._lines.erasure(erased & cleared & self._open, "the gradient is cleared here"),
+        )
+        yield from self._claim(
+            erased,
+            severity,
+            "the gradient is zeroed or clipped to nothing before the optimizer's step",
+            hint="check for a clipping limit of zero, and for `zero_grad()` between the backward pass and the step",
+            **self._lines.erasure(erased & self._open, "the gradient becomes zero here"),
+        )
+
+    def _without_rate(self, optimizer: OptimizerState, group: Mask, rate: Rate) -> Iterator[Symptom]:
+        notes = []
+        # A warm-up over epochs may start at zero.
+        in_first_epoch = optimizer.scheduler_per_epoch and optimizer.scheduler_steps <= 1 and len(rate.recent) == 1
+        if in_first_epoch and self._gradients.step - rate.since + 1 < _FIRST_EPOCH and self._wait(group, _FIRST_EPOCH):
+            return
+        if optimizer.scheduler and optimizer.scheduler_steps == 0:
+            once_an_epoch = optimizer.scheduler_per_epoch
+            notes.append(f"`{optimizer.scheduler}` has not advanced" + " yet: it steps once an epoch" * once_an_epoch)
+            hint = (
+                "under manual optimization, call `self.lr_schedulers().step()` yourself"
+                if self._model.manual
+                else 'for a warm-up over steps, return the scheduler with `"interval": "step"`'
+            )
+        else:
+            hint = f"check the schedule of `{optimizer.scheduler}`" if optimizer.scheduler else "set a rate above zero"
+        line = self._lines.rate(optimizer) if (group & self._open).any() else {}
+        planned = decayed_as_planned(rate, self._model.planned_steps)
+        if rate.value == 0:
+            others_train = any(other.value > 0 for state in self._optimizers for _, other in state.groups)
+            severity: Severity = "info" if others_train or planned else "warning"
+            if rate.peak > 0:
+                notes.append(f"the rate went from {rate.recent[-2]:.3g} to zero at step {rate.since}")
+            reason = "the learning rate is zero"
+            yield from self._claim(
+                group, severity, reason, notes=notes, hint=hint, cause=f"zero rate, {severity}", **line
+            )
+        elif rate.negligible_since is not None:
+            reason = f"the learning rate has fallen from {rate.peak:.3g} to {rate.value:.3g}"
+            severity = "info" if planned else "warning"
+            yield from self._claim(group, severity, reason, hint=hint, cause=f"fallen rate, {severity}", **line)
+        elif rate.rising and self._gradients.step - rate.since < self._patience:
+            self._open &= ~group  # a warm-up may yet reach a rate that shows
+        elif notes and rate.value < rate.configured / 100:
+            reason = f"the learning rate is stuck at {rate.value:.3g} instead of {rate.configured:.3g}"
+            yield from self._claim(group, "warning", reason, notes=notes, hint=hint, cause="stuck rate", **line)
+
+    def _overwritten(self) -> Iterator[Symptom]:
+        overwritten = (self._counts.update_ratio > 0) & self._updates.still
+        # A temperature or a scale that has learned its way to a clamp rests there.
+        self._open &= ~(overwritten & self._counts.has_moved & ~self._gradients.parameters.matrices)
+        yield from self._claim(
+            overwritten,
+            "warning",
+            "the weights are overwritten after each step",
+            notes=["the optimizer changes them, but the next forward pass sees the old values"],
+            hint="look for `load_state_dict`, `copy_`, a clamp or an initialiser that runs on every batch",
+            **self._lines.overwrite(self._open),
+        )
+
+    def _rounded_away(self) -> Iterator[Symptom]:
+        # A gradient that is mere rounding noise is no reason to move, and weights that once moved have converged.
+        real = np.nan_to_num(self._gradients.relative_sizes).max(axis=0) > _REAL_GRADIENT
+        stale = self._open & real & (~self._counts.has_moved | (self._counts.coarse > 0))
+        sizes = self._gradients.parameters.sizes
+        most = 2 * sizes[stale].sum() > sizes[self._gradients.held & (self._gradients.norms > 0).any(axis=0)].sum()
+        kinds = np.array(self._gradients.parameters.dtypes)
+        for kind in np.unique(kinds[stale]).tolist():
+            half = kind in ("bfloat16", "float16")
+            yield from self._claim(
+                stale & (kinds == kind),
+                "warning" if half or most else "info",
+                f"the update is lost to rounding in {kind}",
+                hint="keep the weights in float32, as `bf16-mixed` and `16-mixed` do"
+                if half
+                else "raise the learning rate, and check the clipping limit and the scale of the loss",
+                contained=not most,
+                **({} if half else self._lines.rate(self._lines.nearest_optimizer(stale))),
+            )

@@ -1,0 +1,261 @@
+"""One run: a host's calls in, evidence to the rules, and what they say to the reports."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from lightning_gradguard.common import names
+from lightning_gradguard.engine import saved_state
+from lightning_gradguard.engine.action import Action
+from lightning_gradguard.engine.exchange import Exchange
+from lightning_gradguard.engine.failures import Failures, skipped, untraced
+from lightning_gradguard.engine.host import Host
+from lightning_gradguard.engine.incidents import Incidents
+from lightning_gradguard.engine.judging import FAILED, AnyCheck, Judge
+from lightning_gradguard.engine.observer import Observer
+from lightning_gradguard.engine.options import Options, Requests
+from lightning_gradguard.engine.planner import Planner
+from lightning_gradguard.engine.ranks import Ranks
+from lightning_gradguard.engine.readers import FROM_READER, Readers
+from lightning_gradguard.engine.reports import Reports
+from lightning_gradguard.engine.results import Results
+from lightning_gradguard.engine.windows import close_window
+from lightning_gradguard.evidence import step_hooks
+from lightning_gradguard.evidence.histograms import merged
+from lightning_gradguard.evidence.leftovers import Leftovers
+from lightning_gradguard.evidence.losses import Losses
+from lightning_gradguard.evidence.model import Model, classes_of
+from lightning_gradguard.evidence.optimizers import Optimizers
+from lightning_gradguard.evidence.probes import Probes
+from lightning_gradguard.evidence.window import Window
+from lightning_gradguard.findings import CheckStatus
+from lightning_gradguard.tracing.origins import Origins
+from lightning_gradguard.tracing.selftest import why_tracing_fails
+
+_ITSELF = "GradGuard"
+
+
+class Engine:
+    """Of its own errors, only ``SettingError`` and ``GradGuardError`` leave it.
+
+    Args:
+        host: The loop.
+        options: The settings.
+        checks: The checks.
+        owners: Where results go, each with the check whose findings it takes, or None for all.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        options: Options,
+        checks: Sequence[AnyCheck],
+        owners: Sequence[tuple[AnyCheck | None, Results]],
+    ) -> None:
+        self.host, self._options = host, options
+        self._requests = Requests(**{key: value for check in checks for key, value in check._requests().items()})
+        self._failures = Failures()
+        self._planner = Planner(options.every_n_steps, host.manual, self._requests)
+        self._judge = Judge(checks, self._planner, self._failures)
+        self._ranks = Ranks(host.rank, host.world_size)
+        self._reports = Reports(host, options, self._judge, self._failures, owners)
+        self._exchange = Exchange(self._reports, self._ranks, self._planner, self._failures)
+        self._action = Action(host, options, self._reports, self._ranks)
+        self._running: tuple[Observer, Readers, Incidents] | None = None
+        self._state: dict[str, Any] = {}
+        self._started = self._ended = self._finished = False
+        self._lost_at: int | None = None
+        self._origins, self._setting_up, self._listening = Origins(), ExitStack(), ExitStack()
+        if options.trace and not why_tracing_fails():
+            self._setting_up.enter_context(self._origins.watching())
+
+    def begin_batch(self, step: int, accumulating: bool, data: Any, index: int) -> None:
+        """``accumulating`` says that this batch only adds to the gradients, with no optimizer step."""
+        self._planner.advance(step, accumulating)
+        self._reports.batches += 1
+        if not self._started:
+            self._started = True
+            self.release()
+            with self._failures.undisturbed():
+                self._failures.attempt(_ITSELF, self._start)
+        if not self._planner.resting:
+            self._observe(Observer.begin_batch, data, index)
+
+    def before_backward(self, loss: Tensor) -> None:
+        if not self._planner.resting:
+            self._observe(Observer.before_backward, loss)
+
+    def after_backward(self) -> None:
+        if not self._planner.resting:
+            self._observe(Observer.after_backward)
+
+    def before_optimizer_step(self) -> None:
+        if self._planner.continues_step:
+            self._observe(Observer.before_optimizer_step)
+
+    def end_batch(self, outputs: Any) -> None:
+        self._observe(Observer.note_loss if self._planner.resting else self._end_batch, outputs)
+        if self._planner.closing:
+            self._close_window(final=False)
+            self._act()
+
+    def release(self) -> None:
+        """Remove every hook and patch that was meant for the setup or for one batch."""
+        self._setting_up.close()
+        if self._running is not None:
+            self._failures.attempt("cleanup", self._running[0].release)
+
+    def end_training(self) -> None:
+        self.release()
+        if self._started and not self._ended:
+            self._close_window(final=True)
+            self._act()
+
+    def finish(self, exception: BaseException | None = None) -> None:
+        """Judge what is left, and give the summary. The other ranks may be gone, so nothing here needs them."""
+        self._ranks.part()
+        if exception is not None:
+            with self._failures.undisturbed():
+                self._exchange.say_unshared_errors()
+                if self._running is not None:
+                    self._failures.attempt(_ITSELF, self._running[0].on_exception, exception)
+        self.release()
+        if self._finished or not self._started:
+            return
+        self._finished = True
+        if not self._ended:
+            self._close_window(final=True)
+        with self._failures.undisturbed():
+            # A writer may have failed on the last window.
+            self._exchange.deliver(self._exchange.gather(), patient=False)
+            self._failures.attempt("summary", self._summarise)
+            self._exchange.say([])
+        self._reports.close()
+        self._ranks.leave()
+
+    def statuses(self) -> list[CheckStatus]:
+        """How each check stands; nothing before the first batch."""
+        return self._reports.statuses() if self._started else []
+
+    def state(self) -> dict[str, Any]:
+        """Plain data for a checkpoint."""
+        if self._running is not None:
+            with self._failures.undisturbed():
+                self._state = self._failures.attempt("saving", saved_state.save, self._judge, self._reports) or {}
+                self._exchange.say([])
+        return self._state
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if not self._started and state:
+            with self._failures.undisturbed():
+                self._state = saved_state.restore(state, self._judge, self._reports, self.host.rank)
+
+    def _start(self) -> None:
+        host, options, missing = self.host, self._options, self._judge.missing
+        module, setup, skip_step = host.module(), host.setup(), self._requests.skip_step
+        assert module is not None
+        untraceable = "the model is sharded" if setup.sharded else options.trace and why_tracing_fails()
+        self._planner.can_trace = options.trace and not (untraceable or setup.unreadable)
+        if setup.unreadable:
+            lost = {kind for kinds in FROM_READER.values() for kind in kinds} - {Losses, Optimizers}
+            missing.update(dict.fromkeys(lost, setup.unreadable))
+            self._failures.notices.append(skipped("gradients", f"only the loss is checked: {setup.unreadable}"))
+        elif options.trace and untraceable:
+            self._failures.notices.append(untraced(untraceable))
+        if reason := "the model is sharded" * setup.sharded or setup.clears_gradients:
+            missing.setdefault(Leftovers, reason)
+        drops = skip_step is not None and (skip_step or self._action.ends_on("non-finite"))
+        model = Model(classes_of(module), host.manual, setup.planned_steps, host.world_size, drops)
+        requests = self._requests if self._reports.takes_histograms else replace(self._requests, histograms=None)
+        parts = self._planner, self._failures, requests, self._judge.wants, self._origins
+        readers = Readers(host, module, setup, model, *parts, may_replay=options.replay)
+        incidents = Incidents(readers, self._judge_at_once)
+        self._running = Observer(readers, incidents, self._judge_at_once), readers, incidents
+        self._listening.enter_context(step_hooks.listening(self._running[0]))
+
+    def _end_batch(self, observer: Observer, outputs: Any) -> None:
+        observer.end_batch(outputs)
+        assert self._running is not None
+        readers = self._running[1]
+        # Pieces of sharded gradients are counted when the ranks next meet.
+        if readers.histograms is not None and not readers.setup.sharded and (samples := readers.histograms.take()):
+            with self._failures.undisturbed():
+                self._reports.histograms(
+                    self._failures.attempt("histograms", merged, samples) or [], readers.histograms
+                )
+
+    def _judge_at_once(self, record: object, run_is_ending: bool = False) -> None:
+        assert self._running is not None
+        readers = self._running[1]
+        with self._failures.undisturbed():
+            self._reports.diagnosis.parameters = readers.table.trainable()
+            signals = self._judge.judge({Model: readers.model, type(record): record})
+            results = [probe.result for probe in record.probes] if isinstance(record, Probes) else []
+            (self._exchange.say_before_crash if run_is_ending else self._exchange.say)([*results, *signals])
+
+    def _close_window(self, final: bool) -> None:
+        """With several ranks, the exchanges here take place whatever has failed on any of them."""
+        failures, step = self._failures, self._planner.step
+        if self._ranks.connected and self.host.reduction_is_unfinished():
+            # Others may wait inside their backward pass, where a collective of ours would meet one of DDP's.
+            self._ranks.part()
+        _, readers, incidents = self._running or (None, None, None)
+        evidence, histograms = close_window(readers, incidents, self._ranks, failures, final)
+        with failures.undisturbed():
+            self._note_missing_evidence()
+            if readers is not None and readers.histograms is not None and histograms:
+                self._reports.histograms(histograms, readers.histograms)
+            if (window := evidence.get(Window)) is not None:
+                self._lost_at = window.lost_at
+                failures.attempt(_ITSELF, self._reports.measure, window, self._planner)
+            # Once the weights are NaN, every other symptom is only a consequence.
+            if evidence and self._lost_at is None:
+                self._exchange.post(step, self._judge.judge(evidence, final))
+        outboxes = self._exchange.gather()
+        with failures.undisturbed():
+            self._exchange.deliver(outboxes, patient=not final and len(self._judge.checks) > 1)
+            if not final:
+                failures.attempt("summary", self._reports.refresh, step)
+        if final:
+            self.state()  # for checkpoints that are written after training
+            self._listening.close()
+            self._running, self._ended = None, True
+
+    def _note_missing_evidence(self) -> None:
+        failed = self._failures.failed
+        for part in FROM_READER.keys() if _ITSELF in failed else FROM_READER.keys() & failed:
+            self._judge.missing.update(dict.fromkeys(FROM_READER[part], FAILED))
+        self._planner.can_trace &= "tracer" not in failed
+
+    def _summarise(self) -> None:
+        module = self.host.module()
+        remarks: list[str] = []
+        if module is not None and self._options.ignore:
+            known = [name for named in (module.named_modules(), module.named_parameters()) for name, _ in named]
+            codes = [code for check in self._judge.checks for code in check.codes]
+            remarks += self._reports.diagnosis.ignore.remarks([names.clean(name) for name in known], codes)
+        if self._lost_at is not None:
+            remarks.append(f"the weights are not finite since step {self._lost_at}; later steps were not judged")
+        self._reports.summarise(self._planner.step, remarks)
+
+    def _observe(self, action: Callable[..., None], *arguments: Any) -> None:
+        if self._running is not None:
+            self._failures.attempt(_ITSELF, action, self._running[0], *arguments)
+            if _ITSELF in self._failures.failed:
+                self.release()
+        if self._failures.notices:
+            self._exchange.say([])
+        if self._reports.triggers and not self._action.needs_vote:
+            self._act()
+
+    def _act(self) -> None:
+        error = self._action.take(self._planner.step)
+        if error is not None:
+            # Spawned workers get no `on_exception`, and some libraries swallow the error.
+            self.finish(error)
+            raise error

@@ -1,0 +1,129 @@
+"""What cannot wait for the end of a window: a NaN on its way to the weights, and a run that is about to crash.
+
+Only here is a step replayed, and only when its update or the whole run is lost anyway.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_gradguard.engine.readers import Readers
+from lightning_gradguard.engine.rescue import BufferBackup, drop_update
+from lightning_gradguard.evidence import crashes
+from lightning_gradguard.evidence.crashes import Crash
+from lightning_gradguard.evidence.non_finite import DiscardedGradient, Fate, NonFiniteStep, NormHistory, bad_fields
+from lightning_gradguard.evidence.numerics import NO_GRADIENT, Norms, gradient_norms
+from lightning_gradguard.evidence.optimizers import Optimizers, tensors_of
+from lightning_gradguard.evidence.parameters import Floats
+from lightning_gradguard.tracing.nonfinite import find_birth, find_birth_before_exception
+from lightning_gradguard.tracing.record import Trace
+
+
+class Incidents:
+    """Turns each into evidence at once.
+
+    Args:
+        readers: The readers of the run.
+        deliver: Takes the evidence, and whether the run ends before another window closes.
+
+    Attributes:
+        pending: Whether the present step's gradients were not finite when they were read.
+        lost_at: The step at which a NaN reached the weights, if they have not recovered.
+        optimizers: As of the last window.
+    """
+
+    def __init__(self, readers: Readers, deliver: Callable[[object, bool], None]) -> None:
+        self.pending = False
+        self.lost_at: int | None = None
+        self.optimizers: Optimizers | None = None
+        self._readers, self._planner, self._deliver = readers, readers.planner, deliver
+        self._backup = BufferBackup(readers.module) if readers.model.drops_non_finite_updates else None
+        self._history = NormHistory()
+        self._norms: Floats = np.zeros(0)
+        self._told: set[Fate] = set()
+        self._crashing = False
+
+    def begin_batch(self) -> None:
+        self._crashing = False
+        if self._backup is not None and not self._planner.continues_step:
+            self._backup.save(search=self._planner.closing)
+
+    def note_reading(self, norms: Norms, data: Any, passes: int) -> None:
+        readers, scale = self._readers, self._readers.gradients.loss_scale
+        self._history.note(norms.total)
+        if not math.isfinite(norms.total):
+            self.pending, self._norms = True, norms.each
+            if scale is not None and self._history.has_collapsed(scale):
+                self._tell("collapsed scale", data, passes)
+        elif norms.total > 0:
+            self.lost_at = None
+        overlooked, parameters = readers.setup.overlooked, readers.table.parameters
+        # DDP does not know of a parameter that was unfrozen after it wrapped the model.
+        unused = overlooked is not None and crashes.are_unused(parameters, norms.each, overlooked)
+        if unused and readers.host.reduction_is_unfinished() is not False:
+            self._crash(crashes.UNUSED, parameters.select(norms.each == NO_GRADIENT), passes, None)
+
+    def before_update(self, optimizer: Optimizer, data: Any, passes: int) -> bool:
+        """See whether the module's own hooks, which run after ours, have dealt with a NaN. Says if there was one."""
+        tensors, table = tensors_of(optimizer), self._readers.table
+        # A scaler tells a fused optimizer to skip the step by itself.
+        if getattr(optimizer, "found_inf", None) is not None or np.isfinite(self._norms[table.indices(tensors)]).all():
+            return False
+        if np.isfinite(gradient_norms(tensors).each).all():
+            self._deliver(DiscardedGradient(table.parameters.select(~np.isfinite(self._norms))), False)
+        elif self._backup is not None:
+            drop_update(optimizer)
+            self._backup.restore_spoiled()
+            self._tell("always dropped" if self._history.turns_endless else "dropped", data, passes)
+        else:
+            self.lost_at = self._planner.step if self.lost_at is None else self.lost_at
+            self._tell("applied", data, passes)
+        return True
+
+    def no_graph(self, passes: int, loss: Tensor | None) -> None:
+        self._crashing = True
+        self._crash(crashes.NO_GRAPH, self._readers.table.trainable(), passes, loss)
+
+    def on_exception(self, exception: BaseException, data: Any, passes: int) -> None:
+        if self._crashing:
+            return
+        # A direct `loss.backward()` passes no hook on its way to this error.
+        if crashes.means_no_graph(exception):
+            self.no_graph(passes, None)
+        elif crashes.may_mean_nan(exception):
+            self._tell("raised", data, passes)
+
+    def end_batch(self, had_backward: bool) -> None:
+        # A step that meets a NaN may also return None.
+        if self._backup is not None and (self.pending or not had_backward):
+            self._backup.restore_spoiled()
+        self.pending &= self._planner.accumulating
+
+    def _crash(self, reason: str, missing: list[str], passes: int, loss: Tensor | None) -> None:
+        if self._readers.wants(Crash):
+            with self._readers.failures.undisturbed():
+                self._deliver(Crash(reason, missing, next(self._traces(passes, False, loss), None)), True)
+
+    def _tell(self, fate: Fate, data: Any, passes: int) -> None:
+        readers = self._readers
+        if (fate in self._told if fate == "always dropped" else self._told) or not readers.wants(NonFiniteStep):
+            return
+        with readers.failures.undisturbed():
+            find = find_birth_before_exception if fate == "raised" else find_birth
+            birth = next(filter(None, map(find, self._traces(passes, True, None))), None)
+            if birth is None and fate == "raised":
+                return
+            self._told.add(fate)
+            reached = [] if fate == "raised" else readers.table.parameters.select(~np.isfinite(self._norms))
+            fields = bad_fields([data, *readers.traces.batches]) if birth is None or birth.place == "batch" else []
+            past = self._history.growth, self.optimizers, readers.gradients.loss_scale
+            self._deliver(NonFiniteStep(fate, reached, birth, fields, *past), fate == "raised")
+
+    def _traces(self, passes: int, deep: bool, loss: Tensor | None) -> Iterator[Trace]:
+        return self._readers.traces.now(self._readers.table, self._planner.step, max(passes, 1), deep, loss)

@@ -1,0 +1,121 @@
+"""Gives the evidence to the rules of all checks, and says how each check stands."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from lightning_gradguard.common.settings import SettingError
+from lightning_gradguard.engine.failures import Failures
+from lightning_gradguard.engine.planner import Planner
+from lightning_gradguard.engine.rule import Rule
+from lightning_gradguard.engine.running_rule import Evidence, RunningRule
+from lightning_gradguard.evidence.traces import Traces
+from lightning_gradguard.findings import CheckStatus, Finding
+from lightning_gradguard.signals import Recovery, Symptom, Undecided
+
+FAILED = "it failed; see the check-failed warning"
+
+
+class AnyCheck(Protocol):
+    """What the engine needs of a check."""
+
+    @property
+    def codes(self) -> Sequence[str]: ...
+
+    def _rules(self) -> Mapping[str, Rule]:
+        """New ones, by a name that is unique among all checks."""
+
+    def _requests(self) -> Mapping[str, Any]:
+        """Its fields of ``Requests``."""
+
+
+def name_of(check: object) -> str:
+    return type(check).__name__
+
+
+def reject_duplicates(checks: Sequence[object]) -> None:
+    for name, count in Counter(map(name_of, checks)).items():
+        if count > 1:
+            raise SettingError(
+                f"`{name}` is on this Trainer {count} times; `GradGuard()` already includes each built-in check, "
+                "and takes a configured one as an argument"
+            )
+
+
+class Judge:
+    """Runs each rule when its evidence is there.
+
+    Attributes:
+        rules: All of them, by name.
+        missing: Why a kind of evidence will not come.
+    """
+
+    def __init__(self, checks: Sequence[AnyCheck], planner: Planner, failures: Failures) -> None:
+        reject_duplicates(checks)
+        self.checks = checks
+        self.missing: dict[type, str] = {}
+        self._planner, self._failures = planner, failures
+        self.forget()
+
+    def forget(self) -> None:
+        self._by_check = [[RunningRule(*named) for named in check._rules().items()] for check in self.checks]
+        self.rules = {rule.name: rule for rules in self._by_check for rule in rules}
+
+    def wants(self, kind: type) -> bool:
+        return kind not in self.missing and any(kind in rule.needs for rule in self.rules.values())
+
+    def judge(self, evidence: Evidence, final: bool = False) -> list[Symptom | Recovery]:
+        signals: list[Symptom | Recovery] = []
+        for name, rule in self.rules.items():
+            known = {**evidence, Traces: self._planner.traces_for(name, final)} if Traces in rule.needs else evidence
+            if rule.is_due(known):
+                signals += self._failures.attempt(name, rule.judge, known) or ()
+                self._planner.suspect(name, () if name in self._failures.failed else rule.suspicions)
+        return signals
+
+    def state(self) -> dict[str, Any]:
+        states = {name: self._failures.attempt(name, rule.state) for name, rule in self.rules.items()}
+        return {name: state for name, state in states.items() if state is not None}
+
+    def restore(self, states: Mapping[str, Any], standing: Sequence[Symptom]) -> None:
+        for name in states.keys() & self.rules.keys():
+            self.rules[name].restore(states[name])
+        for symptom in standing:
+            if symptom.rule in self.rules:
+                self.rules[symptom.rule].note(symptom)
+
+    def statuses(self, findings: Sequence[Finding], explained: Mapping[str, str]) -> list[CheckStatus]:
+        return [
+            _found(check, findings, explained) or self._without_finding(check, rules, findings)
+            for check, rules in zip(self.checks, self._by_check, strict=True)
+            if check.codes
+        ]
+
+    def _without_finding(
+        self, check: AnyCheck, rules: Sequence[RunningRule], findings: Sequence[Finding]
+    ) -> CheckStatus:
+        name = name_of(check)
+        lacking = [self.missing[need] for rule in rules for need in rule.required if need in self.missing]
+        judged = [rule for rule in rules if rule.judged]
+        reasons = [FAILED] * (FAILED in lacking or any(rule.name in self._failures.failed for rule in rules))
+        reasons += [rule.doubt.reason for rule in judged if isinstance(rule.doubt, Undecided)]
+        reasons += [] if judged else lacking if rules else ["it has neither `examine` nor `rules`"]
+        if reasons:
+            return CheckStatus(name, "skipped", reasons[0])
+        early = [progress for rule in rules if (progress := rule.progress) and not self.missing.keys() & rule.required]
+        if early or not judged:
+            seen, needed = max(((each.seen, each.needed) for each in early), key=lambda pair: pair[1], default=(0, 1))
+            return CheckStatus(name, "too few steps", f"{seen} of {needed}")
+        count = sum(finding.code in check.codes for finding in findings)
+        return CheckStatus(name, "passed", f"with {count} info" if count else "")
+
+
+def _found(check: AnyCheck, findings: Sequence[Finding], explained: Mapping[str, str]) -> CheckStatus | None:
+    own = [finding for finding in findings if finding.code in check.codes and finding.severity != "info"]
+    counts = Counter(finding.code for finding in own)
+    found = [code if count == 1 else f"{code} ({count})" for code, count in counts.items()]
+    found += [f"{code} (explained by {explained[code]})" for code in check.codes if code in explained.keys() - counts]
+    resolved = bool(own) and all(finding.resolved_step is not None for finding in own)
+    return CheckStatus(name_of(check), "found", ", ".join(found) + "; resolved" * resolved) if found else None

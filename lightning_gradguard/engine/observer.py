@@ -1,0 +1,236 @@
+"""Follows a batch, and calls each reader at its moment. A reader that fails costs only its own evidence."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_gradguard.engine.failures import untraced
+from lightning_gradguard.engine.incidents import Incidents
+from lightning_gradguard.engine.planner import Task
+from lightning_gradguard.engine.readers import Readers
+from lightning_gradguard.evidence import step_hooks
+from lightning_gradguard.evidence.baseline import beats_chance
+from lightning_gradguard.evidence.model import is_compiled
+from lightning_gradguard.evidence.optimizers import tensors_of
+
+# A step whose gradient is this large is inspected out of turn, to see what clipping leaves of it.
+_LARGE_NORM = 1e3
+_LARGER = 1.5
+_BASELINE_FROM = 20
+
+
+class Observer:
+    """Reads each gradient once per step, for all rules.
+
+    Args:
+        readers: What collects the evidence.
+        incidents: Told of whatever cannot wait for the end of a window.
+        deliver: Takes evidence that is judged at once.
+    """
+
+    def __init__(self, readers: Readers, incidents: Incidents, deliver: Callable[[object], None]) -> None:
+        self._readers, self._incidents, self._deliver = readers, incidents, deliver
+        self._host, self._planner, self._failures = readers.host, readers.planner, readers.failures
+        self._attempt = self._failures.attempt
+        self._manual, self._readable = self._host.manual, not readers.setup.unreadable
+        self._scales = self._host.loss_scale() is not None
+        self._data: Any = None
+        self._cleanup = ExitStack()
+        self._passes = self._reads = 0
+        self._histograms_at = -1
+        self._norm = self._inspected_norm = 0.0
+        self._in_batch = self._watches_updates = False
+        self._unread_backward = self._ever_hooked = self._backward_is_direct = False
+
+    def begin_batch(self, data: Any, index: int) -> None:
+        readers, planner, attempt = self._readers, self._planner, self._attempt
+        self.release()
+        self._data, self._in_batch, self._passes, self._reads = data, True, 0, 0
+        readers.gradients.row, readers.optimizers.managed = None, self._host.optimizers()
+        self._watches_updates = self._readable and (planner.reading or self._manual)
+        if not self._readable:
+            return
+        attempt("incidents", self._incidents.begin_batch)
+        if readers.leftovers is not None:
+            attempt("leftovers", readers.leftovers.begin_batch, self._cleanup)
+        for task, reader in readers.rounds.items():
+            if turn := planner.take(task):
+                attempt(task, reader.begin_round, turn)
+            if reader.watching:
+                attempt(task, reader.begin_batch, data, self._cleanup)
+        wants_loss = planner.reads_graph or any(reader.watching for reader in readers.rounds.values())
+        if self._manual and not self._ever_hooked and (wants_loss or (self._backward_is_direct and planner.reading)):
+            step_hooks.after_each_backward(readers.table.tensors, self._after_direct_backward, self._cleanup)
+        if planner.can_trace:
+            attempt("tracer", readers.traces.keep_batch, data, index, planner.continues_step, planner.step_is_read)
+            if request := planner.trace_request(self._is_compiled):
+                attempt("tracer", readers.traces.begin, readers.table, data, planner.step, request, self._cleanup)
+
+    def before_backward(self, loss: Tensor) -> None:
+        self._passes += 1
+        self._ever_hooked, self._backward_is_direct = True, False
+        scale = self._host.loss_scale() if self._scales and self._manual else None
+        self._attempt("losses", self._readers.losses.note_backward, loss, scale)
+        if not self._in_batch or not self._readable:
+            return
+        if not loss.requires_grad:
+            self._attempt("incidents", self._incidents.no_graph, self._passes, loss)
+            return
+        self._read_graph(loss)
+        planner = self._planner
+        if planner.closing and self._passes == 1 and planner.batches >= _BASELINE_FROM and self._readers.compares_loss:
+            self._readers.losses.beats_chance = self._attempt("baseline", beats_chance, loss, self._data)
+
+    def after_backward(self) -> None:
+        self._unread_backward = True
+        if not self._manual:
+            self._readers.traces.after_last_backward()
+        if self._planner.reading:
+            self._read()
+
+    def before_optimizer_step(self) -> None:
+        """The last batch of an accumulation may have returned None, leaving the others' gradients unread."""
+        if self._readers.gradients.row is None and self._unread_backward and self._planner.reading and not self._manual:
+            self._read()
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if self._watches_updates:
+            self._attempt("GradGuard", self._before_update, optimizer)
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        if self._watches_updates:
+            readers, attempt = self._readers, self._attempt
+            inspected = attempt("updates", readers.updates.after_step, optimizer)
+            attempt("optimizers", readers.optimizers.stepped, optimizer, self._planner.step, bool(inspected))
+            if readers.leftovers is not None:
+                attempt("leftovers", readers.leftovers.stepped, tensors_of(optimizer))
+
+    def on_exception(self, exception: BaseException) -> None:
+        if self._in_batch and self._readable:
+            self._attempt("incidents", self._incidents.on_exception, exception, self._data, self._passes)
+
+    def end_batch(self, outputs: Any) -> None:
+        readers, planner, gradients = self._readers, self._planner, self._readers.gradients
+        if gradients.row is None and self._manual:
+            self._read_if_any(readers.table.tensors)
+        self.release()
+        passes = self._passes or self._reads
+        self._attempt("incidents", self._incidents.end_batch, passes > 0)
+        readers.optimizers.passes = max(readers.optimizers.passes, passes)
+        self.note_loss(outputs)
+        if not planner.accumulating:
+            readers.traces.forget_batches()
+        if not planner.reading:
+            self._unread_backward &= planner.accumulating
+        elif gradients.row is None and self._readable:
+            gradients.idle += planner.span
+            # No gradient was found at any step, perhaps because it is cleared before.
+            self._backward_is_direct |= self._manual and not self._ever_hooked
+        gradients.keep_row(planner.step, planner.span)
+        if planner.closing:
+            self._inspected_norm = 0.0
+        self._end_trace()
+        for task, reader in readers.rounds.items():
+            if reader.watching and task not in self._failures.failed:
+                self._end_round(task)
+
+    def note_loss(self, outputs: Any) -> None:
+        planner, divisor = self._planner, self._host.loss_divisor()
+        self._attempt("losses", self._readers.losses.note_batch, planner.step, outputs, divisor, planner.closing)
+
+    def release(self) -> None:
+        """Remove everything that was installed for the present batch."""
+        if self._in_batch:
+            self._data, self._in_batch, self._watches_updates = None, False, False
+            self._cleanup.close()
+
+    def _read(self) -> None:
+        readers, planner, attempt = self._readers, self._planner, self._attempt
+        if not self._in_batch or not self._readable:
+            return
+        if planner.closing and readers.gradients.row is None:
+            readers.refresh_table()
+            # Taken here, these are the weights that the forward pass used, whatever overwrote them before it.
+            attempt("updates", readers.updates.compare_weights, readers.table)
+        scale = self._host.loss_scale() if self._scales else None
+        norms = attempt("gradients", readers.gradients.read, readers.table, scale, planner.closing)
+        self._unread_backward = False
+        self._reads += 1
+        if norms is None:
+            return
+        self._norm = norms.total
+        if readers.histograms is not None and (planner.take("histograms") or self._histograms_at == planner.step):
+            self._histograms_at = planner.step
+            attempt("histograms", readers.histograms.read, readers.table, norms.each, planner.step, norms.scale or 1.0)
+        attempt("incidents", self._incidents.note_reading, norms, self._data, self._passes)
+
+    def _read_if_any(self, tensors: list[Tensor]) -> None:
+        if self._planner.reading and any(tensor.grad is not None for tensor in tensors):
+            self._read()
+
+    def _read_graph(self, loss: Tensor) -> None:
+        readers = self._readers
+        for task, reader in readers.rounds.items():
+            if reader.watching:
+                self._attempt(task, reader.note_loss, loss)
+        if self._planner.reads_graph and readers.graphs is not None:
+            self._attempt("graphs", readers.read_graph, loss, self._data)
+
+    def _after_direct_backward(self, loss: Tensor | None) -> None:
+        if not self._ever_hooked:
+            if loss is not None:
+                self._read_graph(loss)
+            if self._backward_is_direct and self._planner.reading:
+                self._attempt("GradGuard", self._read)
+
+    def _before_update(self, optimizer: Optimizer) -> None:
+        readers, row = self._readers, self._readers.gradients.row
+        if self._manual:
+            # The gradients of a direct `loss.backward()` first show here.
+            indices = readers.table.indices(tensors_of(optimizer))
+            if row is None or not (row[indices] >= 0).any():
+                self._read_if_any([readers.table.tensors[index] for index in indices])
+        if self._incidents.pending and self._attempt(
+            "incidents", self._incidents.before_update, optimizer, self._data, self._passes
+        ):
+            return
+        large = max(_LARGE_NORM, _LARGER * self._inspected_norm) < self._norm < math.inf
+        if optimizer in readers.updates.done and not large:
+            return
+        unread = self._unread_backward or (self._manual and not self._planner.reading)
+        lasts = optimizer in readers.optimizers.managed or optimizer in readers.optimizers.lasting
+        if lasts and (unread or readers.gradients.row is not None):
+            self._inspected_norm = self._norm
+            self._attempt("updates", readers.updates.before_step, optimizer)
+
+    def _is_compiled(self) -> bool:
+        return is_compiled(self._readers.module)
+
+    def _end_trace(self) -> None:
+        trace = self._readers.traces.take()
+        if trace is None:
+            return
+        if isinstance(trace.error, OverflowError):
+            self._failures.notices.append(untraced(trace.error))
+        elif trace.error is not None:
+            self._failures.fail("tracer", trace.error)
+        else:
+            self._planner.traced(trace)
+        self._planner.can_trace = trace.error is None
+
+    def _end_round(self, task: Task) -> None:
+        reader, timing, began = self._readers.rounds[task], self._planner.timings[task], time.process_time()
+        with self._failures.undisturbed():
+            evidence = self._attempt(task, reader.take, self._planner.step)
+            timing.seconds += time.process_time() - began
+            if reader.wants_retry:
+                timing.retry(self._planner.step)
+            if evidence is not None:
+                self._deliver(evidence)

@@ -1,0 +1,142 @@
+"""The readers of one run, and the evidence that they give at the end of a window."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from lightning_gradguard.engine.failures import Failures
+from lightning_gradguard.engine.host import Host, Setup
+from lightning_gradguard.engine.options import Requests
+from lightning_gradguard.engine.planner import Planner, Task
+from lightning_gradguard.evidence.crashes import Crash
+from lightning_gradguard.evidence.gradients import GradientReader, Gradients
+from lightning_gradguard.evidence.graph import Graphs, LossGraph, read_graph
+from lightning_gradguard.evidence.histograms import HistogramReader, Sample
+from lightning_gradguard.evidence.leftovers import LeftoverReader, Leftovers
+from lightning_gradguard.evidence.losses import Losses, LossReader
+from lightning_gradguard.evidence.mixing import MixingReader, MixingTrials
+from lightning_gradguard.evidence.model import Model, classes_of
+from lightning_gradguard.evidence.non_finite import NonFiniteStep, SpoiledBuffers, read_buffers
+from lightning_gradguard.evidence.numerics import local
+from lightning_gradguard.evidence.optimizers import OptimizerReader, Optimizers
+from lightning_gradguard.evidence.parameters import ParameterTable
+from lightning_gradguard.evidence.probes import DefaultProbeReader, NamedProbeReader, Probes
+from lightning_gradguard.evidence.rounds import RoundReader
+from lightning_gradguard.evidence.sample_counts import sample_counts
+from lightning_gradguard.evidence.shards import Shard
+from lightning_gradguard.evidence.traces import TraceReader
+from lightning_gradguard.evidence.unregistered import find_unregistered
+from lightning_gradguard.evidence.updates import UpdateReader, Updates
+from lightning_gradguard.evidence.window import Window
+from lightning_gradguard.tracing.origins import Origins
+
+FROM_READER: dict[str, tuple[type, ...]] = {
+    "losses": (Losses,),
+    "optimizers": (Optimizers,),
+    "gradients": (Gradients, Window),
+    "updates": (Updates, Window),
+    "graphs": (Graphs,),
+    "leftovers": (Leftovers,),
+    "buffers": (SpoiledBuffers,),
+    "incidents": (Crash, NonFiniteStep),
+    "probes": (Probes,),
+    "mixing": (MixingTrials,),
+}
+"""The evidence that is lost with each."""
+
+_MAX_GRAPHS = 8
+
+
+class Readers:
+    """A reader that no rule needs is None.
+
+    Attributes:
+        model: As of the last window.
+        table: The parameters, likewise.
+        compares_loss: Whether the loss is compared with chance.
+        graphs: Those read in this window.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        module: nn.Module,
+        setup: Setup,
+        model: Model,
+        planner: Planner,
+        failures: Failures,
+        requests: Requests,
+        wants: Callable[[type], bool],
+        origins: Origins,
+        may_replay: bool,
+    ) -> None:
+        self.host, self.module, self.setup, self.model = host, module, setup, model
+        self.planner, self.failures, self.wants = planner, failures, wants
+        self.table = ParameterTable(module, None, host.true_shapes() if setup.sharded else None)
+        self.gradients, self.updates, self.optimizers = GradientReader(), UpdateReader(), OptimizerReader(origins)
+        self.losses = LossReader(module, host.logged, requests.monitor, host.manual)
+        self.traces = TraceReader(module, host.replay if may_replay else None, host.device)
+        self.leftovers = LeftoverReader() if wants(Leftovers) else None
+        self.graphs: list[LossGraph] | None = [] if wants(Graphs) else None
+        self.compares_loss = requests.monitor is None and not setup.sharded
+        pieces = host.world_size if setup.sharded else 1
+        self.histograms = HistogramReader(requests.histograms.max_parameters, pieces) if requests.histograms else None
+        self.rounds: dict[Task, RoundReader] = {}
+        if requests.probes and wants(Probes):
+            kind = NamedProbeReader if requests.probes.modules else DefaultProbeReader
+            self.rounds["probes"] = kind(module, setup.sharded, requests.probes)
+        if requests.mixing and wants(MixingTrials):
+            self.rounds["mixing"] = MixingReader(module, setup.sharded, requests.mixing, self._sample_counts)
+        self._unregistered: dict[str, Tensor] = {}
+
+    def refresh_table(self) -> None:
+        sharded = self.setup.sharded
+        # Sharding keeps tensors of its own beside the parameters.
+        if self.planner.take("unregistered") and not sharded:
+            self._unregistered = self.failures.attempt("unregistered", find_unregistered, self.module) or {}
+        table = ParameterTable(self.module, self._unregistered, self.host.true_shapes() if sharded else None)
+        if not table.same_as(self.table):
+            self.gradients.follow(self.table, table)
+            self.table, self.model = table, replace(self.model, classes=classes_of(self.module))
+
+    def read_graph(self, loss: Tensor, data: Any) -> None:
+        if self.graphs is not None and len(self.graphs) < _MAX_GRAPHS:
+            names = dict(zip(self.table.index, self.table.names, strict=True))
+            self.graphs += filter(None, [read_graph(loss, names, self.planner.step, self._sample_counts(data))])
+
+    def take(self, final: bool) -> dict[type, Any]:
+        """This rank's evidence since the last call."""
+        planner, attempt, table = self.planner, self.failures.attempt, self.table
+        self.gradients.keep_row(planner.step, planner.span)
+        losses = attempt("losses", self.losses.take)
+        optimizers = attempt("optimizers", self.optimizers.take, planner.step, table, self.host.schedulers())
+        records: list[object] = [self.model, losses, optimizers]
+        if not self.setup.unreadable:
+            held = table.parameters.registered if optimizers is None else optimizers.held
+            averaged = self.model.world_size > 1 and not self.model.manual
+            gradients = attempt("gradients", self.gradients.take, planner.step, table.parameters, held, final, averaged)
+            records += [gradients, attempt("updates", self.updates.take, table.tensors)]
+            if self.leftovers is not None:
+                records.append(attempt("leftovers", self.leftovers.take, table))
+            if self.graphs is not None and "graphs" not in self.failures.failed:
+                records.append(Graphs(self.graphs))
+                self.graphs = []
+            if gradients is not None and self.wants(SpoiledBuffers) and not self.setup.sharded:
+                finite = np.isfinite(gradients.norms).all() and (losses is None or np.isfinite(losses.values).all())
+                records.append(attempt("buffers", read_buffers, self.module) if gradients.idle or not finite else None)
+        return {type(record): record for record in records if record is not None}
+
+    def shard(self, gradients: Gradients, updates: Updates, samples: list[Sample]) -> Shard:
+        shares = self.host.shares(self.table.tensors)
+        share_of = dict(zip(self.table.names, shares.tolist(), strict=True))
+        sizes = np.array([local(tensor).numel() for tensor in self.table.tensors], dtype=np.float64)
+        weighted = [replace(one, weight=one.weight * share_of.get(one.name, 1)) for one in samples]
+        return Shard(shares, sizes, gradients.norms, updates, weighted)
+
+    def _sample_counts(self, data: Any) -> list[int]:
+        return sample_counts(data, self.host.loader())

@@ -1,0 +1,131 @@
+"""A rule in a run. From what it yields follow what has resolved and whether it has passed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields, is_dataclass, replace
+from typing import Any, get_args
+
+import numpy as np
+
+from lightning_gradguard.common.plain import to_plain
+from lightning_gradguard.engine.rule import Rule, Verdict
+from lightning_gradguard.evidence.gradients import Gradients
+from lightning_gradguard.evidence.model import Model
+from lightning_gradguard.evidence.parameters import Parameters, realign
+from lightning_gradguard.evidence.traces import Suspicion, Traces
+from lightning_gradguard.signals import Recovery, Symptom, TooEarly, Unchanged, Undecided
+
+Evidence = Mapping[type, Any]
+"""Records by their class."""
+
+# These are always at hand, and so are no occasion to judge.
+_BACKGROUND = (Model, Traces)
+
+
+class RunningRule:
+    """Wraps a rule under a name that is unique in the run.
+
+    Attributes:
+        needs: The class of each argument of its ``judge``.
+        required: Those that it cannot do without.
+        judged: It has had its evidence at least once.
+        suspicions: Those of its latest judgement.
+        doubt: Why that was no verdict, if so.
+    """
+
+    def __init__(self, name: str, rule: Rule) -> None:
+        self.name, self.rule = name, rule
+        needs = rule.needs if isinstance(rule.needs, tuple) else (rule.needs,)
+        self.needs: list[type] = [next(iter(get_args(need)), need) for need in needs]
+        self.required: list[type] = [need for need in needs if not get_args(need)]
+        self.judged = False
+        self.suspicions: list[Suspicion] = []
+        self.doubt: Undecided | TooEarly | None = None
+        self._standing: dict[str, set[str]] = {}
+        self._names: Sequence[str] = ()
+        self._fields = fields(rule)
+
+    def is_due(self, evidence: Evidence) -> bool:
+        if not all(need in evidence for need in self.required):
+            return False
+        if Gradients in self.required and not len(evidence[Gradients].norms) and not self.rule.every_window:
+            return False
+        return any(need in evidence and need not in _BACKGROUND for need in self.needs)
+
+    def judge(self, evidence: Evidence) -> list[Symptom | Recovery]:
+        """What the rule says, and a recovery for whatever it no longer says."""
+        rule = self.rule
+        if Gradients in self.needs and Gradients in evidence:
+            self._align(evidence[Gradients].parameters)
+            rule.batches += evidence[Gradients].batches
+        said = list(rule.judge(*map(evidence.get, self.needs)) or ())
+        if wrong := [each for each in said if not isinstance(each, Verdict)]:
+            raise TypeError(f"a check yields symptoms and recoveries, not {wrong[0]!r}")
+        self.judged, self.suspicions = True, [each for each in said if isinstance(each, Suspicion)]
+        if said != [Unchanged()]:
+            self.doubt = next((each for each in said if isinstance(each, Undecided | TooEarly)), None)
+        signals = [replace(each, rule=self.name) for each in said if isinstance(each, Symptom | Recovery)]
+        if not signals and not self._standing:
+            return []
+        signals += self._no_longer_said(said)
+        for signal in signals:
+            self.note(signal)
+        return signals
+
+    def note(self, signal: Symptom | Recovery) -> None:
+        """Keep track of what stands."""
+        subjects = self._standing.pop(signal.code, set())
+        if isinstance(signal, Symptom):
+            subjects |= set(signal.subjects or [""])
+        else:
+            subjects -= set(signal.subjects or subjects)
+        if subjects:
+            self._standing[signal.code] = subjects
+        self.rule.reported = frozenset().union(*self._standing.values())
+
+    @property
+    def progress(self) -> TooEarly | None:
+        """None once its silence means something."""
+        if isinstance(self.doubt, TooEarly):
+            return self.doubt
+        short = Gradients in self.required and self.rule.batches < self.rule.patience
+        return TooEarly(self.rule.batches, self.rule.patience) if short else None
+
+    def state(self) -> dict[str, Any]:
+        saved = [f.name for f in self._fields if not f.metadata.keys() & {"setting", "unsaved"}]
+        memory = {name: to_plain(getattr(self.rule, name)) for name in saved}
+        return {"batches": self.rule.batches, "parameters": list(self._names), "memory": memory}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """A field that the state lacks keeps its default, and one that the rule has lost is passed over."""
+        self.rule.batches, self._names = int(state["batches"]), tuple(state["parameters"])
+        for each in self._fields:
+            default, value = getattr(self.rule, each.name), state["memory"].get(each.name)
+            if "per parameter" in each.metadata:
+                values = np.zeros(len(self._names)) if value is None else np.reshape(value, len(self._names))
+                setattr(self.rule, each.name, values.astype(default.dtype))
+            elif each.name in state["memory"]:
+                value = to_plain(value)  # a copy, which the rule may change
+                setattr(self.rule, each.name, replace(default, **value) if _is_record(default) else value)
+
+    def _no_longer_said(self, said: Iterable[Verdict]) -> list[Recovery]:
+        gone = {code: set(subjects) for code, subjects in self._standing.items()}
+        for each in said:
+            if isinstance(each, Undecided) or (isinstance(each, Unchanged) and each.subjects is None):
+                return []
+            if isinstance(each, Unchanged):
+                gone = {code: subjects.difference(each.subjects or ()) for code, subjects in gone.items()}
+            elif isinstance(each, Symptom) and each.code in gone:
+                gone[each.code] -= set(each.subjects or [""])
+        return [Recovery(code, sorted(subjects), rule=self.name) for code, subjects in gone.items() if subjects]
+
+    def _align(self, parameters: Parameters) -> None:
+        if parameters.names is not self._names:
+            for name in (each.name for each in self._fields if "per parameter" in each.metadata):
+                setattr(self.rule, name, realign(getattr(self.rule, name), self._names, parameters.names, 0))
+            self._names = parameters.names
+
+
+def _is_record(value: object) -> bool:
+    return is_dataclass(value)

@@ -1,0 +1,103 @@
+"""Tells whether a gradient that an optimizer has used is still there when the next one is added to it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_gradguard.evidence.numerics import fetch, stored_values
+from lightning_gradguard.evidence.parameters import Floats, ParameterTable
+from lightning_gradguard.source.frames import Stack, current_stack
+
+_REST = 100
+_CLEARS_TO_REST = 3
+
+
+@dataclass(frozen=True)
+class Leftovers:
+    """Gradients that outlive their optimizer's step.
+
+    Attributes:
+        survivals: How many optimizer steps each parameter's has survived since it was last cleared regularly.
+        used_at: Where the latest of those steps was made.
+    """
+
+    survivals: Floats
+    used_at: Stack = ()
+
+
+@dataclass
+class _Watched:
+    parameter: Tensor
+    gradient: weakref.ref[Tensor]
+    persists: bool = False
+    rest: int = 0
+    survivals: int = 0
+    clears: int = 0
+    before_adding: Tensor | None = None
+    was_nonzero: list[Tensor] = field(default_factory=list)
+
+    def look(self, incoming: Tensor) -> None:
+        gradient = self.parameter.grad
+        self.before_adding = (
+            incoming.new_zeros((), dtype=torch.bool) if gradient is None else stored_values(gradient).any()
+        )
+
+    def confirm(self, parameter: Tensor) -> None:
+        """``autograd.grad`` calls the first hook too, but adds nothing."""
+        if self.before_adding is not None:
+            self.was_nonzero = [*self.was_nonzero[-63:], self.before_adding]
+
+    def count(self, survived: bool) -> None:
+        """A gradient that is cleared only on some steps is at fault too."""
+        self.was_nonzero = []
+        self.survivals, self.clears = self.survivals + survived, 0 if survived else self.clears + 1
+        if self.clears >= _CLEARS_TO_REST:
+            self.survivals, self.clears, self.rest, self.persists = 0, 0, _REST, False
+
+
+class LeftoverReader:
+    """Most loops set gradients to None, which costs nothing to see. Only a tensor that persists is looked into."""
+
+    def __init__(self) -> None:
+        self._used_at: Stack = ()
+        self._watched: dict[int, _Watched] = {}
+
+    def begin_batch(self, cleanup: ExitStack) -> None:
+        for watched in self._watched.values():
+            if watched.persists and not watched.rest and watched.parameter.requires_grad:
+                # A hook on the tensor also sees a direct `loss.backward()`, and runs before the gradient is added.
+                cleanup.callback(watched.parameter.register_hook(watched.look).remove)
+                cleanup.callback(watched.parameter.register_post_accumulate_grad_hook(watched.confirm).remove)
+
+    def stepped(self, parameters: Sequence[Tensor]) -> None:
+        looked_at = []
+        for parameter in parameters:
+            gradient, watched = parameter.grad, self._watched.get(id(parameter))
+            if gradient is None:
+                self._watched.pop(id(parameter), None)
+            elif watched is None:
+                self._watched[id(parameter)] = _Watched(parameter, weakref.ref(gradient))
+            else:
+                watched.persists |= watched.gradient() is gradient
+                watched.gradient, watched.rest = weakref.ref(gradient), max(0, watched.rest - 1)
+                looked_at += [watched] if watched.was_nonzero else []
+        answers = iter(fetch([flag for watched in looked_at for flag in watched.was_nonzero]).tolist())
+        for watched in looked_at:
+            # With two optimizers, another's backward pass may come before this one's `zero_grad`.
+            watched.count(bool(min(next(answers) for _ in watched.was_nonzero)))
+        if any(watched.survivals for watched in looked_at):
+            self._used_at = current_stack()
+
+    def take(self, table: ParameterTable) -> Leftovers:
+        self._watched = {key: watched for key, watched in self._watched.items() if key in table.index}
+        counts = np.zeros(len(table.names))
+        for key, watched in self._watched.items():
+            counts[table.index[key]] = watched.survivals
+        return Leftovers(counts, self._used_at)

@@ -1,0 +1,144 @@
+"""The loss, or a monitored value, of each batch. It stays on the device until the window ends."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lightning_gradguard.evidence.model import modules_of
+from lightning_gradguard.evidence.numerics import fetch
+from lightning_gradguard.evidence.parameters import Floats
+
+_VALIDATION = re.compile(r"(?<![a-z])e?val(?!ue)")
+
+
+@dataclass(frozen=True)
+class Losses:
+    """The losses of a window, averaged over the ranks.
+
+    Attributes:
+        values: That of each batch that had one.
+        steps: The step of each.
+        name: The logged name that they come from, if they were not returned.
+        monitor: Whether the user has asked for a logged ``"name"`` or a ``"metric"`` in place of the loss.
+        beats_chance: Whether one of the batches was seen to do clearly better than a constant prediction. None if the
+            loss has no term for which that means anything.
+    """
+
+    values: Floats
+    steps: NDArray[np.int64]
+    name: str = ""
+    monitor: str = ""
+    beats_chance: bool | None = False
+
+
+class LossReader:
+    """Prefers the returned loss, then the one of the backward pass, then a logged one.
+
+    Args:
+        module: The model, which may hold the monitored metric.
+        logged: Gives the latest logged values by name.
+        monitor: The logged name or metric to take instead of the loss.
+        manual: Whether the user's step calls backward itself.
+
+    Attributes:
+        beats_chance: As in ``Losses``, when it was last read.
+    """
+
+    def __init__(
+        self, module: nn.Module, logged: Callable[[], Mapping[str, Any]], monitor: str | Metric | None, manual: bool
+    ) -> None:
+        self.beats_chance: bool | None = False
+        self._module, self._logged, self._monitor, self._manual = module, logged, monitor, manual
+        self._name = type(monitor).__name__ if isinstance(monitor, Metric) else monitor or ""
+        self._values: list[tuple[int, Tensor, int]] = []
+        self._backward_loss: Tensor | None = None
+        self._backwards = 0
+        self._ever_direct = False
+        self._last_seen: Tensor | None = None
+        self._metric = monitor if isinstance(monitor, Metric) else None
+        self._metric_updates = 0
+
+    def note_backward(self, loss: Tensor, loss_scale: Tensor | None) -> None:
+        self._backwards += 1
+        if self._backward_loss is None:
+            self._backward_loss = loss if loss_scale is None else loss.detach() / loss_scale
+
+    def note_batch(self, step: int, outputs: Any, divisor: int, closing: bool) -> None:
+        """``divisor`` is what the host has divided a returned loss by."""
+        backward_loss, self._backward_loss = self._backward_loss, None
+        backwards, self._backwards = self._backwards, 0
+        if backwards > 1 and not self._manual:
+            outputs = backward_loss  # LBFGS returns the loss after its step, which hides the progress of the first
+        factor = 1
+        if self._monitor is not None:
+            value = self._monitored(closing)
+        else:
+            value = _scalar(outputs.get("loss") if isinstance(outputs, (dict, Mapping)) else outputs)
+            value, factor = (_scalar(backward_loss), 1) if value is None else (value, divisor)
+            self._ever_direct |= value is not None
+            if not self._ever_direct:
+                value = self._logged_loss()
+        if value is not None:
+            self._values.append((step, value, factor))
+
+    def take(self) -> Losses:
+        taken, self._values = self._values, []
+        values = fetch([value for _, value, _ in taken]) * np.array([factor for _, _, factor in taken])
+        steps = np.array([step for step, _, _ in taken], dtype=np.int64)
+        monitor = "" if self._monitor is None else "name" if isinstance(self._monitor, str) else "metric"
+        return Losses(values, steps, self._name, monitor, self.beats_chance)
+
+    def _logged_loss(self) -> Tensor | None:
+        logged = self._logged()
+        if not self._name:
+            names = [name for name in logged if "loss" in name.lower() and not _VALIDATION.search(name.lower())]
+            self._name = min(names, key=len, default="")
+        return self._if_new(logged.get(self._name))
+
+    def _monitored(self, closing: bool) -> Tensor | None:
+        if isinstance(self._monitor, str):
+            if self._monitor in (logged := self._logged()):
+                return self._if_new(logged[self._monitor])
+            if self._metric is None and closing:
+                named = modules_of(self._module).get(self._monitor)
+                self._metric = named if isinstance(named, Metric) else None
+        metric = self._metric
+        if metric is None:
+            return None
+        if metric._forward_cache is not None:
+            return self._if_new(metric._forward_cache)
+        if not closing or metric.update_count in (0, self._metric_updates):
+            return None
+        self._metric_updates = metric.update_count
+        # A copy computes on this rank alone, and leaves the metric's cache as it is.
+        copy = metric.clone()
+        copy.sync_on_compute = copy._to_sync = False
+        return _scalar(copy.compute())
+
+    def _if_new(self, value: object) -> Tensor | None:
+        """A logged value stays in place until the next one, which has other memory while this one is held."""
+        if not isinstance(value, Tensor):
+            return None
+        if self._last_seen is not None and value.data_ptr() == self._last_seen.data_ptr():
+            return None
+        self._last_seen = value.detach()
+        return _scalar(value)
+
+
+def _scalar(value: object) -> Tensor | None:
+    if not isinstance(value, Tensor):
+        return torch.tensor(float(value)) if isinstance(value, Real) else None
+    if value.numel() != 1 or value.is_complex():
+        return None
+    value = value.detach() if value.requires_grad else value
+    return value.reshape(()) if value.ndim else value

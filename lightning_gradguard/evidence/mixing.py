@@ -1,0 +1,81 @@
+"""Whether, on a copy, one sample's output changes with another's input."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from torchmetrics import Metric
+
+from lightning_gradguard.evidence.model import modules_of
+from lightning_gradguard.evidence.rounds import RoundReader, Turn
+from lightning_gradguard.probing.calls import Call
+from lightning_gradguard.probing.capture import hookable
+from lightning_gradguard.probing.limits import Budget, OverBudget
+from lightning_gradguard.probing.mixing.blame import Leak
+from lightning_gradguard.probing.mixing.outermost import outermost_calls
+from lightning_gradguard.probing.mixing.search import search
+from lightning_gradguard.probing.sandbox import plain_autograd
+
+
+@dataclass(frozen=True)
+class MixingSettings:
+    """The arguments of ``BatchMixing``."""
+
+    every_n_steps: int
+    max_seconds: float
+
+
+@dataclass(frozen=True)
+class MixingTrials:
+    """The trials of one batch.
+
+    Attributes:
+        judged: The modules for which they gave an answer.
+        leaks: Where samples meet in those.
+        obstacle: Why there are none, or not all that there could be.
+    """
+
+    judged: Sequence[str] = ()
+    leaks: Sequence[Leak] = ()
+    obstacle: str = ""
+
+
+class MixingReader(RoundReader):
+    """``sample_counts`` says how many samples a batch may be read as having."""
+
+    def __init__(
+        self, module: nn.Module, sharded: bool, options: MixingSettings, sample_counts: Callable[[Any], list[int]]
+    ) -> None:
+        super().__init__(module, sharded)
+        self._options, self._sample_counts = options, sample_counts
+        self._calls: dict[str, Call] = {}
+        self._counts: list[int] = []
+        self._obstacle = ""
+
+    def begin_round(self, turn: Turn) -> None:
+        self.watching = turn is Turn.FULL
+
+    def begin_batch(self, data: Any, cleanup: ExitStack) -> None:
+        self._counts = self._sample_counts(data)
+        self._obstacle = self._why_not_watchable() or "the batch has no axis of several samples" * (not self._counts)
+        if not self._obstacle:
+            modules = {name: each for name, each in modules_of(self._module).items() if not isinstance(each, Metric)}
+            self._note_hooks(cleanup)
+            self._calls = cleanup.enter_context(outermost_calls(hookable(modules)))
+
+    def take(self, step: int) -> MixingTrials:
+        calls, self._calls, self.watching = self._calls, {}, False
+        budget, obstacle = Budget(self._options.max_seconds), self._obstacle
+        answers: list[tuple[str, Leak | None]] = []
+        try:
+            with plain_autograd():
+                for name, call in calls.items():
+                    answers.extend(search(name, call, self._counts, budget))
+        except OverBudget as limit:
+            obstacle = str(limit)
+        obstacle = obstacle or "no copy of a module gave one output for each sample" * (not answers)
+        return MixingTrials([name for name, _ in answers], [leak for _, leak in answers if leak], obstacle)

@@ -1,0 +1,48 @@
+"""What holds for the whole run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from lightning_gradguard.common.names import clean
+
+
+@dataclass(frozen=True)
+class Model:
+    """The model and how it is trained.
+
+    Attributes:
+        classes: The class of each module by name, for searches in the source. The root is ``""``.
+        manual: Whether the user's step calls backward and steps the optimizers itself.
+        planned_steps: How long training is set to last, if that is known.
+        world_size: The number of ranks.
+        drops_non_finite_updates: Whether an update that holds a NaN is dropped.
+    """
+
+    classes: Mapping[str, type] = field(default_factory=lambda: {"": nn.Module})
+    manual: bool = False
+    planned_steps: int | None = None
+    world_size: int = 1
+    drops_non_finite_updates: bool = False
+
+
+def modules_of(model: nn.Module) -> dict[str, nn.Module]:
+    """Submodules by name. A wrapper gives way to the module that it wraps."""
+    return {clean(name): module for name, module in model.named_modules()}
+
+
+def classes_of(model: nn.Module) -> dict[str, type]:
+    return {name: type(module) for name, module in modules_of(model).items()}
+
+
+def is_compiled(model: nn.Module) -> bool:
+    """Whether the model or a part of it went through ``torch.compile``."""
+    return getattr(model, "_compiler_ctx", None) is not None or any(
+        "_orig_mod" in module._modules
+        or getattr(module, "_compiled_call_impl", None) is not None
+        or hasattr(module.forward, "_torchdynamo_orig_callable")
+        for module in model.modules()
+    )

@@ -1,0 +1,119 @@
+"""What becomes of a NaN or Inf."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from statistics import median
+from typing import Literal
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from lightning_gradguard.common.names import clean
+from lightning_gradguard.evidence.optimizers import Optimizers
+from lightning_gradguard.tracing.nonfinite import Birth
+
+_HISTORY = 100
+_SKIPS_IN_A_ROW = 10
+_COLLAPSED_SCALE = 2.0**-10
+
+Fate = Literal["applied", "dropped", "always dropped", "raised", "collapsed scale", "unused"]
+
+
+@dataclass(frozen=True)
+class NonFiniteStep:
+    """A step that a NaN or Inf has spoilt. Only the first is told of, and one more if all updates are dropped.
+
+    Attributes:
+        fate: An optimizer applies it; we drop this update, or every one; the step raised; the scaler gives up; or
+            there is no optimizer.
+        reached: The parameters whose gradient it reached, before any clipping spread it.
+        birth: Where it arose, if a trace shows that.
+        bad_fields: The parts of the step's batches that are not finite.
+        growth: By how much the last finite gradient exceeded those of the start.
+        optimizers: As of the last window, if there was one.
+        loss_scale: The scaler's factor, if there is one.
+    """
+
+    fate: Fate
+    reached: Sequence[str]
+    birth: Birth | None = None
+    bad_fields: Sequence[str] = ()
+    growth: float = 0.0
+    optimizers: Optimizers | None = None
+    loss_scale: float | None = None
+
+
+@dataclass(frozen=True)
+class DiscardedGradient:
+    """The user's code has removed a NaN or Inf from these parameters' gradients before the update."""
+
+    reached: Sequence[str]
+
+
+@dataclass(frozen=True)
+class SpoiledBuffers:
+    """The buffers that hold a NaN. They are read only in a window that had one, or had a batch without gradients."""
+
+    names: Sequence[str]
+
+
+class NormHistory:
+    """Follows the norm of the whole gradient.
+
+    Attributes:
+        bad_in_a_row: How many of the latest were not finite.
+    """
+
+    def __init__(self) -> None:
+        self.bad_in_a_row = 0
+        self._early: list[float] = []
+        self._last = 0.0
+
+    def note(self, norm: float) -> None:
+        if not math.isfinite(norm):
+            self.bad_in_a_row += 1
+            return
+        self.bad_in_a_row, self._last = 0, norm or self._last
+        if len(self._early) < _HISTORY:
+            self._early.append(norm)
+
+    @property
+    def growth(self) -> float:
+        usual = median(self._early[: max(1, len(self._early) // 2)]) if self._early else 0
+        return self._last / usual if usual > 0 else 0.0
+
+    @property
+    def turns_endless(self) -> bool:
+        return self.bad_in_a_row == _SKIPS_IN_A_ROW
+
+    def has_collapsed(self, scale: float) -> bool:
+        """Whether a scaler's overflows are no longer the ordinary ones."""
+        return scale < _COLLAPSED_SCALE or (scale < 1 and self.bad_in_a_row >= _SKIPS_IN_A_ROW)
+
+
+def read_buffers(module: nn.Module) -> SpoiledBuffers:
+    buffers = [(name, buffer) for name, buffer in module.named_buffers() if not is_lazy(buffer)]
+    return SpoiledBuffers([clean(name) for name, buffer in buffers if not buffer.is_sparse and buffer.isnan().any()])
+
+
+def bad_fields(batches: Iterable[object]) -> list[str]:
+    return list(dict.fromkeys(path for data in batches for path in _bad_fields(data, "batch")))
+
+
+def _bad_fields(data: object, path: str) -> Iterator[str]:
+    if isinstance(data, Tensor):
+        values = data.coalesce().values() if data.is_sparse else data
+        if not bool(values.isfinite().all()):
+            yield path
+    elif isinstance(data, Mapping):
+        for key, item in data.items():
+            yield from _bad_fields(item, f"{path}[{key!r}]")
+    elif is_dataclass(data) or hasattr(data, "_fields"):
+        for name in [part.name for part in fields(data)] if is_dataclass(data) else data._fields:
+            yield from _bad_fields(getattr(data, name), f"{path}.{name}")
+    elif isinstance(data, list | tuple):
+        for index, item in enumerate(data):
+            yield from _bad_fields(item, f"{path}[{index}]")

@@ -1,0 +1,199 @@
+"""The optimizers, their rates and their schedules, whether the host knows of them or not."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_gradguard.evidence.parameters import Mask, Parameters, ParameterTable
+from lightning_gradguard.source.frames import Stack, current_stack
+from lightning_gradguard.tracing.origins import Origins
+
+Schedulers = Sequence[tuple[Any, bool]]
+"""Each scheduler, and whether the host advances it only once an epoch."""
+
+
+@dataclass(frozen=True)
+class Rate:
+    """The learning rate of one parameter group.
+
+    Attributes:
+        configured: The rate that the optimizer was built with.
+        recent: The last three distinct values, the present one last.
+        peak: The highest value so far.
+        since: The step at which it took the present value.
+        negligible_since: The step since which it has been below a ten-thousandth of its peak, if it is.
+    """
+
+    configured: float
+    recent: Sequence[float]
+    peak: float
+    since: int
+    negligible_since: int | None = None
+
+    def changed(self, value: float, step: int) -> Rate:
+        peak = max(self.peak, value)
+        negligible_since = step if self.negligible_since is None else self.negligible_since
+        return Rate(
+            self.configured, (*self.recent[-2:], value), peak, step, None if value > peak * 1e-4 else negligible_since
+        )
+
+    @property
+    def value(self) -> float:
+        return self.recent[-1]
+
+    @property
+    def rising(self) -> bool:
+        """Whether the last change was up to a new peak, as in a warm-up."""
+        return len(self.recent) > 1 and self.value >= self.peak
+
+
+@dataclass(frozen=True)
+class OptimizerState:
+    """An optimizer at the end of a window.
+
+    Attributes:
+        name: The name of its class.
+        managed: Whether the host knows of it, as when ``configure_optimizers`` returned it.
+        members: Which of the window's parameters it holds.
+        groups: The indices of each group's parameters, and the group's rate.
+        strangers: How many tensors it holds that are not in the model.
+        last_step: When it last stepped, if ever.
+        built_at: Where it was built, if that was seen.
+        scheduler_built_at: Where its scheduler was.
+        stepped_at: Where an optimizer that is not managed was stepped.
+        scheduler: The name of its scheduler's class, if it has one.
+        scheduler_steps: How often the scheduler has advanced.
+        scheduler_per_epoch: Whether the host advances the scheduler only once an epoch.
+    """
+
+    name: str
+    managed: bool
+    members: Mask
+    groups: Sequence[tuple[Sequence[int], Rate]]
+    strangers: int
+    last_step: int | None
+    built_at: Stack = ()
+    scheduler_built_at: Stack = ()
+    stepped_at: Stack = ()
+    scheduler: str = ""
+    scheduler_steps: int = 0
+    scheduler_per_epoch: bool = False
+
+
+@dataclass(frozen=True)
+class Optimizers:
+    """All optimizers at the end of a window.
+
+    Attributes:
+        step: The last step of the window.
+        passes: The most backward passes that one of its batches had.
+    """
+
+    step: int
+    parameters: Parameters
+    states: Sequence[OptimizerState]
+    passes: int = 1
+
+    def __iter__(self) -> Iterator[OptimizerState]:
+        return iter(self.states)
+
+    def __len__(self) -> int:
+        return len(self.states)
+
+    @property
+    def rates(self) -> list[tuple[OptimizerState, Rate]]:
+        return [(optimizer, rate) for optimizer in self for _, rate in optimizer.groups]
+
+    @cached_property
+    def held(self) -> Mask:
+        """The parameters that some optimizer holds."""
+        return np.asarray(np.any([np.zeros(len(self.parameters)), *(state.members for state in self)], axis=0))
+
+
+@dataclass
+class _History:
+    stepped_at: Stack
+    last_step: int | None = None
+    rates: list[Rate] = field(default_factory=list)
+
+
+class OptimizerReader:
+    """Notes each step and its rates.
+
+    Attributes:
+        managed: The optimizers that the host knows of.
+        passes: As in ``Optimizers``, so far.
+        lasting: Those that were there when the last window ended. An inner loop may build one for every batch.
+    """
+
+    def __init__(self, origins: Origins) -> None:
+        self.managed: Sequence[Optimizer] = ()
+        self.passes = 0
+        self.lasting: WeakKeyDictionary[Optimizer, _History] = WeakKeyDictionary()
+        self._origins = origins
+        self._histories: WeakKeyDictionary[Optimizer, _History] = WeakKeyDictionary()
+
+    def stepped(self, optimizer: Optimizer, step: int, read_tensors: bool) -> None:
+        """A rate that is a tensor costs a read from the device, so it waits for ``read_tensors``."""
+        history = self._history(optimizer)
+        history.last_step = step
+        _note_rates(optimizer, history.rates, step, read_tensors)
+
+    def take(self, step: int, table: ParameterTable, schedulers: Schedulers) -> Optimizers:
+        optimizers = dict.fromkeys([*self.managed, *self._histories])
+        states = [self._state(optimizer, step, table, schedulers) for optimizer in optimizers]
+        passes, self.passes, self.lasting = self.passes, 0, self._histories.copy()
+        return Optimizers(step, table.parameters, states, passes)
+
+    def _history(self, optimizer: Optimizer) -> _History:
+        history = self._histories.get(optimizer)
+        if history is None:
+            history = self._histories[optimizer] = _History(() if optimizer in self.managed else current_stack())
+        return history
+
+    def _state(self, optimizer: Optimizer, step: int, table: ParameterTable, schedulers: Schedulers) -> OptimizerState:
+        history = self._history(optimizer)
+        if len(history.rates) < len(optimizer.param_groups):
+            _note_rates(optimizer, history.rates, step, read_tensors=True)
+        groups = [table.indices(group["params"]) for group in optimizer.param_groups]
+        members = np.zeros(len(table.names), dtype=bool)
+        members[[index for group in groups for index in group]] = True
+        own = [pair for pair in schedulers if getattr(pair[0], "optimizer", None) is optimizer]
+        scheduler, per_epoch = own[-1] if own else (None, False)
+        return OptimizerState(
+            name=type(optimizer).__name__,
+            managed=optimizer in self.managed,
+            members=members,
+            groups=list(zip(groups, history.rates, strict=False)),
+            strangers=len(tensors_of(optimizer)) - sum(map(len, groups)),
+            last_step=history.last_step,
+            built_at=self._origins.of(optimizer),
+            scheduler_built_at=self._origins.of(scheduler) if own else (),
+            stepped_at=history.stepped_at,
+            scheduler=type(scheduler).__name__ if own else "",
+            scheduler_steps=getattr(scheduler, "last_epoch", 0),
+            scheduler_per_epoch=per_epoch,
+        )
+
+
+def tensors_of(optimizer: Optimizer) -> list[Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
+def _note_rates(optimizer: Optimizer, rates: list[Rate], step: int, read_tensors: bool) -> None:
+    for index, group in enumerate(optimizer.param_groups):
+        value = group.get("lr")
+        if index == len(rates):
+            first = math.nan if value is None else float(value)
+            rates.append(Rate(float(group.get("initial_lr") or first), (first,), first, step))
+        elif value is not None and (read_tensors or not isinstance(value, Tensor)) and value != rates[index].value:
+            rates[index] = rates[index].changed(float(value), step)

@@ -1,0 +1,112 @@
+"""Tells of every optimizer's step and every backward pass in one thread, without a hook that could be pickled."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+
+class StepListener(Protocol):
+    def before_update(self, optimizer: Optimizer) -> None:
+        """The gradients are ready, and the optimizer is about to use them."""
+
+    def after_update(self, optimizer: Optimizer) -> None: ...
+
+
+_lock = threading.RLock()
+_installed = ExitStack()
+_listeners: tuple[tuple[int, weakref.ref[StepListener]], ...] = ()
+
+
+@contextmanager
+def listening(listener: StepListener) -> Iterator[None]:
+    """All runs share one pair of torch's global hooks: a change to their table can make another thread's step raise."""
+    global _listeners
+    entry = threading.get_ident(), weakref.ref(listener)
+    with _lock:
+        if not _listeners:
+            # Under manual optimization, optimizers step inside `training_step`, where Dynamo would trace the hooks.
+            _installed.enter_context(register_optimizer_step_pre_hook(torch.compiler.disable(_before)))
+            _installed.enter_context(register_optimizer_step_post_hook(torch.compiler.disable(_after)))
+        _listeners = (entry, *_listeners)
+    try:
+        yield
+    finally:
+        with _lock:
+            _listeners = tuple(other for other in _listeners if other is not entry)
+            if not _listeners:
+                _installed.close()
+
+
+def _listener() -> StepListener | None:
+    """That of the innermost run in this thread."""
+    thread = threading.get_ident()
+    for owner, listener in _listeners:
+        if owner == thread:
+            return listener()
+    return None
+
+
+def _before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    listener = _listener()
+    if listener is None:
+        return None
+    closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
+    if not callable(closure):
+        return listener.before_update(optimizer)
+
+    # The gradients are computed and clipped inside the closure.
+    def observed_closure(*arguments: Any, **keywords: Any) -> Any:
+        loss = closure(*arguments, **keywords)
+        listener.before_update(optimizer)
+        return loss
+
+    if kwargs.get("closure") is closure:
+        return args, {**kwargs, "closure": observed_closure}
+    return (args[0], observed_closure, *args[2:]), kwargs
+
+
+def _after(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if (listener := _listener()) is not None:
+        listener.after_update(optimizer)
+
+
+def after_each_backward(
+    parameters: Sequence[Tensor], callback: Callable[[Tensor | None], None], cleanup: ExitStack
+) -> None:
+    """Be told when a backward pass that reaches any of the parameters has ended, and of its loss."""
+    queued, thread = False, threading.get_ident()
+
+    def finish() -> None:
+        nonlocal queued
+        queued = False
+        callback(_running_loss(thread))
+
+    def queue(_: Tensor) -> None:
+        nonlocal queued
+        if not queued:
+            queued = True
+            torch.autograd.Variable._execution_engine.queue_callback(finish)
+
+    for parameter in parameters:
+        if parameter.requires_grad and not is_lazy(parameter):
+            cleanup.callback(parameter.register_post_accumulate_grad_hook(queue).remove)
+
+
+def _running_loss(thread: int) -> Tensor | None:
+    """A direct ``loss.backward()`` passes no hook that is given the loss, but its frame has it."""
+    frame: FrameType | None = sys._current_frames().get(thread)
+    while frame is not None and frame.f_code is not Tensor.backward.__code__:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["self"]

@@ -1,0 +1,54 @@
+"""Compares weights by a few of their elements, so that no copy of them is kept."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from lightning_gradguard.evidence.numerics import spread_samples
+from lightning_gradguard.evidence.parameters import Floats, Mask
+
+SAMPLE = 64
+_DECAY_COSINE = 0.7
+
+
+class Change(NamedTuple):
+    """How each tensor differs between two samples.
+
+    Attributes:
+        ratio: The norm of its change over the norm of its values; NaN if the samples cannot be compared.
+        share: The share of its elements that have changed; likewise.
+        decayed: Whether the change points mostly towards zero.
+    """
+
+    ratio: Floats
+    share: Floats
+    decayed: Mask
+
+
+class WeightSample:
+    """A few elements of each of several tensors."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._lengths, values = spread_samples(tensors, SAMPLE)
+        # Bounded, so that NaN compares equal to itself and no square overflows.
+        self._values = np.fmax(np.fmin(values, 1e100), -1e100)
+
+    def change_since(self, earlier: WeightSample) -> Change:
+        count = len(self._lengths)
+        if self._lengths != earlier._lengths:
+            return Change(np.full(count, np.nan), np.full(count, np.nan), np.zeros(count, dtype=bool))
+        owners = np.repeat(np.arange(count), self._lengths)
+        old, new = earlier._values, self._values
+        step = new - old
+        sums = [np.bincount(owners, x, count) for x in (step * step, old * old, new * new, step * old, step != 0)]
+        change, before, after = np.sqrt(sums[:3])
+        size = np.maximum(before, after)
+        return Change(
+            ratio=change / np.where(size > 0, size, 1),
+            share=sums[4] / np.maximum(self._lengths, 1),
+            decayed=-sums[3] > _DECAY_COSINE * change * before,
+        )

@@ -1,0 +1,187 @@
+"""The base of every callback of ours. On one Trainer, the first passes the hooks on to a shared engine."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import Self, override
+
+from lightning_gradguard.common.settings import SettingError
+from lightning_gradguard.engine import format_1
+from lightning_gradguard.engine.engine import Engine
+from lightning_gradguard.engine.judging import AnyCheck
+from lightning_gradguard.engine.options import Options
+from lightning_gradguard.engine.results import Results
+from lightning_gradguard.findings import Finding, ProbeResult
+from lightning_gradguard.hosts.lightning.host import TrainerHost, accumulates, logging_step
+from lightning_gradguard.hosts.lightning.strategies import at_worker_exit
+
+if TYPE_CHECKING:
+    EitherCallback = Callback
+else:
+    import pytorch_lightning
+
+    class EitherCallback(Callback, pytorch_lightning.Callback):
+        """Both packages' Trainers test for their own class."""
+
+
+PICKLE_FORMAT = 2
+# Lightning attaches these bound methods of the module to every callback.
+_LENT_BY_LIGHTNING = ("log", "log_dict")
+
+format_1.provide_private_classes()
+
+
+class EngineCallback(EitherCallback):
+    """Base of ``GradGuard`` and of every check."""
+
+    # Set without `__init__`, so that a user's check need not call it.
+    _engine: Engine | None = None
+    _results: Results
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        callback = super().__new__(cls)
+        callback._results = Results()
+        return callback
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What the latest ``fit`` found, in order of discovery."""
+        return list(self._results.findings)
+
+    @property
+    def probes(self) -> list[ProbeResult]:
+        """The latest result for each probed subject."""
+        return list(self._results.probes)
+
+    def _checks(self) -> Sequence[AnyCheck]:
+        raise NotImplementedError
+
+    def _options(self) -> Options | None:
+        return None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Libraries pickle their callbacks with the model. A live run must not go along, nor any private class."""
+        left_out = ("_engine", "_results", *_LENT_BY_LIGHTNING)
+        attributes = {name: value for name, value in vars(self).items() if name not in left_out}
+        return {"format": PICKLE_FORMAT, "attributes": attributes, "results": self._results.state()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_results" in state:
+            state = format_1.pickled(state)
+        elif state["format"] != PICKLE_FORMAT:
+            raise ValueError(
+                f"this `{type(self).__name__}` was pickled by a later release, in format {state['format']}"
+            )
+        vars(self).update(state["attributes"], _results=Results())
+        self._results.restore(state["results"])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Libraries train a copy of their callbacks; the user still asks the original."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        twin._results.original = self._results
+        return twin
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        ours = [callback for callback in trainer.callbacks if isinstance(callback, EngineCallback)]  # type: ignore[attr-defined]
+        earlier, self._engine = self._engine, None
+        if self is not ours[0]:
+            return
+        guards = [(options, callback._results) for callback in ours if (options := callback._options())]
+        if len(guards) > 1:
+            raise SettingError(f"`GradGuard` is on this Trainer {len(guards)} times; one takes all the checks")
+        checks: list[Any] = [check for callback in ours for check in callback._checks()]
+        owners = [*((None, results) for _, results in guards), *((check, check._results) for check in checks)]
+        host = TrainerHost(trainer, pl_module)
+        self._engine = Engine(host, guards[0][0] if guards else Options(), checks, owners)
+        if host.in_child:
+            at_worker_exit(self._engine.finish)
+        if earlier and isinstance(earlier.host, TrainerHost) and earlier.host.is_continued_by(trainer, pl_module):
+            self._engine.restore(earlier.state())
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._engine is not None:
+            self._engine.release()
+
+    @override
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._let_go_of_module()
+        if self._engine is not None:
+            self._engine.release()
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self._engine is None else self._engine.state()
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._engine is not None:
+            self._engine.restore(state_dict)
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._engine is not None:
+            self._engine.begin_batch(logging_step(trainer), accumulates(trainer), batch, batch_idx)
+
+    # Under manual optimization these three run inside `training_step`, where Dynamo would trace them.
+    @override
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        if self._engine is not None:
+            self._engine.before_backward(loss)
+
+    @override
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._engine is not None:
+            self._engine.after_backward()
+
+    @override
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        if self._engine is not None:
+            self._engine.before_optimizer_step()
+
+    @override
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._engine is not None:
+            self._engine.end_batch(outputs)
+
+    @override
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A module that returns -1 from `on_train_batch_start` ends the epoch without `on_train_batch_end`.
+        if self._engine is not None:
+            self._engine.release()
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._engine is not None:
+            self._engine.end_training()
+
+    @override
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._engine is not None:
+            self._engine.finish()
+
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._engine is not None:
+            self._engine.finish(exception)
+        self._let_go_of_module()
+
+    def _let_go_of_module(self) -> None:
+        for name in _LENT_BY_LIGHTNING:
+            vars(self).pop(name, None)

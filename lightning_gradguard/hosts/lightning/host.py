@@ -1,0 +1,143 @@
+"""What the engine needs to know of a Trainer. Lightning's private names are here."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_gradguard.common.names import class_names
+from lightning_gradguard.engine.host import Setup
+from lightning_gradguard.evidence.optimizers import Schedulers
+from lightning_gradguard.evidence.parameters import Floats
+from lightning_gradguard.evidence.traces import Beginning
+from lightning_gradguard.hosts.lightning import strategies
+from lightning_gradguard.hosts.lightning.monitor import Monitored
+from lightning_gradguard.hosts.lightning.replay import replay
+from lightning_gradguard.reporting.event_files import TensorBoard
+from lightning_gradguard.reporting.loggers import AnyLogger, MLflow, Table
+from lightning_gradguard.reporting.report import Writer
+from lightning_gradguard.reporting.report_file import ReportFile
+from lightning_gradguard.reporting.weights_and_biases import WeightsAndBiases
+from lightning_gradguard.tracing.recorder import Recorder
+
+_WRITERS: dict[str, type[AnyLogger]] = {
+    "TensorBoardLogger": TensorBoard,
+    "WandbLogger": WeightsAndBiases,
+    "MLFlowLogger": MLflow,
+    "CSVLogger": Table,
+}
+
+
+class TrainerHost:
+    """See ``engine.host.Host``."""
+
+    def __init__(self, trainer: Trainer, module: LightningModule) -> None:
+        self._trainer: Trainer = weakref.proxy(trainer)
+        self._module = weakref.ref(module)
+        self.manual = not module.automatic_optimization
+        self.rank, self.world_size, self.device = trainer.global_rank, trainer.world_size, trainer.strategy.root_device
+        self.in_child = strategies.runs_in_child_process(trainer)
+        self._identity, self._monitored = weakref.ref(trainer), Monitored(trainer)
+
+    def is_continued_by(self, trainer: Trainer, module: LightningModule) -> bool:
+        return self._identity() is trainer and self._module() is module and trainer.global_step > 0
+
+    def module(self) -> LightningModule | None:
+        return self._module()
+
+    def setup(self) -> Setup:
+        trainer = self._trainer
+        own_classes = takewhile(lambda kind: kind.__name__ != "LightningModule", type(trainer.lightning_module).__mro__)
+        by_hand = self.manual or any("optimizer_zero_grad" in vars(kind) for kind in own_classes)
+        return Setup(
+            planned_steps=_planned_steps(trainer),
+            sharded=strategies.is_sharded(trainer),
+            unreadable=strategies.why_gradients_are_unreadable(trainer),
+            clears_gradients="" if by_hand else "Lightning clears the gradients itself",
+            overlooked=None if self.manual else strategies.rejects_unused_parameters(trainer),
+        )
+
+    def writers(self) -> Mapping[str, Writer]:
+        loggers = [_writer_for(logger) for logger in self._trainer.loggers]
+        writers: dict[str, Writer] = {"report file": ReportFile(loggers)} if loggers else {}
+        for logger, writer in zip(self._trainer.loggers, loggers, strict=True):
+            name = f"logging to {type(logger).__name__}"
+            writers[f"{name} {len(writers)}" if name in writers else name] = writer
+        return writers
+
+    def optimizers(self) -> Sequence[Optimizer]:
+        return self._trainer.optimizers
+
+    def schedulers(self) -> Schedulers:
+        configs = self._trainer.lr_scheduler_configs
+        return [(config.scheduler, config.interval == "epoch" and not self.manual) for config in configs]
+
+    def loader(self) -> object:
+        return self._trainer.train_dataloader
+
+    def logged(self) -> Mapping[str, Any]:
+        return self._trainer.callback_metrics
+
+    def loss_divisor(self) -> int:
+        return 1 if self.manual else self._trainer.accumulate_grad_batches
+
+    def loss_scale(self) -> Tensor | None:
+        scaler: Any = getattr(self._trainer.precision_plugin, "scaler", None)
+        if scaler is None or not scaler.is_enabled():
+            return None
+        scale = getattr(scaler, "_scale", None)
+        return scale.reshape(()) if isinstance(scale, Tensor) else torch.tensor(scaler.get_scale())
+
+    def true_shapes(self) -> Mapping[int, Sequence[int]]:
+        model = self._trainer.strategy.model
+        return {} if model is None else strategies.unflattened_shapes(model)
+
+    def shares(self, tensors: Sequence[Tensor]) -> Floats:
+        return strategies.shares_of_whole(self._trainer, tensors)
+
+    def reduction_is_unfinished(self) -> bool | None:
+        return strategies.reduction_is_unfinished(self._trainer.strategy.model)
+
+    def replay(self, beginning: Beginning, recorder: Recorder, passes: int) -> None:
+        replay(self._trainer, beginning, recorder, passes)
+
+    def note_errors(self, count: int) -> None:
+        self._monitored.update(count)
+
+    def any_rank(self, decision: bool) -> bool:
+        return self._trainer.strategy.reduce_boolean_decision(decision, all=False)
+
+    def stop(self) -> None:
+        self._trainer.should_stop = True
+
+
+def logging_step(trainer: Trainer) -> int:
+    """The x-axis of Lightning's scalars, which unlike ``global_step`` does not count each optimizer."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def accumulates(trainer: Trainer) -> bool:
+    """Whether the present batch only adds to the gradients, with no optimizer step."""
+    return trainer.accumulate_grad_batches > 1 and trainer.fit_loop._should_accumulate()
+
+
+def _planned_steps(trainer: Trainer) -> int | None:
+    """None if training is open-ended, or if the limit is only a bound that something else is to cut short."""
+    if trainer.early_stopping_callback is not None or (
+        trainer.max_steps < 0 and trainer.max_epochs in (None, -1, 1000)
+    ):
+        return None
+    steps = trainer.estimated_stepping_batches
+    return int(steps) if 0 < steps < float("inf") else None
+
+
+def _writer_for(logger: Any) -> AnyLogger:
+    known = (_WRITERS[name] for name in class_names(logger) if name in _WRITERS)
+    return next(known, AnyLogger)(logger)
