@@ -56,8 +56,9 @@ _OPENING = """\
 | `info` | What correct recipes commonly do |
 
 One cause gives one finding: symptoms that follow from it become its notes. A finding that stops being true gets a
-`resolved_step`, and is reported anew if it returns. Each can be [ignored](configuration.md#ignoring-findings). The waits
-below are the defaults, in batches, and are rounded up to the end of a [window](architecture.md#what-is-read-when).
+`resolved_step`, and is reported anew if it returns. Each can be [ignored](configuration.md#ignoring-findings). The
+waits below are the defaults, in batches, and are rounded up to the end of a
+[window](architecture.md#what-is-read-when).
 
 Each example changes [one small model](#the-model-in-the-examples). Within 150 batches `Broken` gets the finding, on the
 line marked `# blamed`, and `Repaired` gets none.

@@ -89,6 +89,6 @@ def test_a_fault_that_comes_and_goes_does_not_fill_the_memory_or_push_out_an_ope
 
 def test_findings_survive_as_plain_data_and_are_not_announced_again():
     before, after = having_heard(cut("a"), FLAT), having_heard()
-    after.recall(json.loads(json.dumps(before.memory())))
+    after.restore(json.loads(json.dumps(before.state())))
     assert after.hear([cut("a")], step=9) == []
     assert after.findings == before.findings

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -262,7 +263,8 @@ def _call_note(symptom: Symptom) -> list[str]:
 def _key(symptom: Symptom) -> tuple[object, ...]:
     # What concerns the whole run, like its loss, is one finding whichever line is blamed.
     location = symptom.location if symptom.subjects or not symptom.follows else None
-    return symptom.code, symptom.cause, location and (location.file, location.line)
+    # A run may be resumed from another folder.
+    return symptom.code, symptom.cause, location and (os.path.basename(location.file), location.line, location.function)
 
 
 def _explains(case: _Case, symptom: Symptom) -> bool:

@@ -139,9 +139,8 @@ class SecondNetwork(Tied):
 
 
 def test_a_cut_in_one_of_two_lookups_is_info():
-    guard = GradGuard()
-    fit(SecondNetwork(), guard, data=tokens(), steps=70)
-    finding = only(guard.findings)
+    model, batch = SecondNetwork(), next(iter(tokens()))
+    finding = only(explain(model, lambda: model.training_step(batch, 0)))
     assert (finding.code, finding.severity) == ("no-gradient", "info")
     assert finding.location.line == marked_line(SecondNetwork)
 
@@ -216,7 +215,19 @@ class TiedActor(Tied):
 
 
 @pytest.mark.parametrize(
-    "kind", [Tied, TwoViews, Targets, PseudoLabels, FrozenEncoder, StraightThrough, Codebook, FrozenAtFirst, TiedActor]
+    "kind",
+    [
+        Tied,
+        TwoViews,
+        Targets,
+        PseudoLabels,
+        FrozenEncoder,
+        SecondNetwork,
+        StraightThrough,
+        Codebook,
+        FrozenAtFirst,
+        TiedActor,
+    ],
 )
 def test_correct_recipes_are_silent(kind):
     guard = GradGuard()

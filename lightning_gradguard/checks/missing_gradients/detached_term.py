@@ -11,10 +11,10 @@ from lightning_gradguard.evidence.gradients import Gradients
 from lightning_gradguard.evidence.graph import LossGraph
 from lightning_gradguard.evidence.optimizers import Optimizers
 from lightning_gradguard.signals import Symptom
+from lightning_gradguard.source.search import expression_at
 from lightning_gradguard.tracing.causes import reached
 from lightning_gradguard.tracing.record import Trace
 from lightning_gradguard.tracing.terms import Terms, detached_terms
-from lightning_gradguard.source.search import expression_at
 
 
 class DetachedTerm(SignRule):
