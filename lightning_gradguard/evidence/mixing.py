@@ -13,12 +13,13 @@ from torchmetrics import Metric
 from lightning_gradguard.evidence.model import modules_of
 from lightning_gradguard.evidence.rounds import RoundReader, Turn
 from lightning_gradguard.probing.calls import Call
-from lightning_gradguard.probing.capture import hookable
-from lightning_gradguard.probing.limits import Budget, OverBudget
+from lightning_gradguard.probing.capture import watchable
+from lightning_gradguard.probing.limits import Budget, NotPure, OverBudget
 from lightning_gradguard.probing.mixing.blame import Leak
 from lightning_gradguard.probing.mixing.outermost import outermost_calls
 from lightning_gradguard.probing.mixing.search import search
 from lightning_gradguard.probing.sandbox import plain_autograd
+from lightning_gradguard.probing.watching import obstacle as why_calls_are_unseen
 
 
 @dataclass(frozen=True)
@@ -55,27 +56,34 @@ class MixingReader(RoundReader):
         self._calls: dict[str, Call] = {}
         self._counts: list[int] = []
         self._obstacle = ""
+        self._impure: dict[str, str] = {}
 
     def begin_round(self, turn: Turn) -> None:
-        self.watching = turn is Turn.FULL
+        self.watching = turn is not Turn.REDUCED
 
     def begin_batch(self, data: Any, cleanup: ExitStack) -> None:
         self._counts = self._sample_counts(data)
-        self._obstacle = self._why_not_watchable() or "the batch has no axis of several samples" * (not self._counts)
+        self._obstacle = self._why_not_watchable() or why_calls_are_unseen()
+        self._obstacle = self._obstacle or "the batch has no axis of several samples" * (not self._counts)
         if not self._obstacle:
-            modules = {name: each for name, each in modules_of(self._module).items() if not isinstance(each, Metric)}
-            self._note_hooks(cleanup)
-            self._calls = cleanup.enter_context(outermost_calls(hookable(modules)))
+            modules = watchable(modules_of(self._module)).items()
+            # Without a module that may not be copied, its parts are the outermost.
+            pure = {name: each for name, each in modules if name not in self._impure and not isinstance(each, Metric)}
+            self._calls = cleanup.enter_context(outermost_calls(pure))
 
     def take(self, step: int) -> MixingTrials:
         calls, self._calls, self.watching = self._calls, {}, False
         budget, obstacle = Budget(self._options.max_seconds), self._obstacle
         answers: list[tuple[str, Leak | None]] = []
-        try:
-            with plain_autograd():
-                for name, call in calls.items():
+        with plain_autograd():
+            for name, call in calls.items():
+                try:
                     answers.extend(search(name, call, self._counts, budget))
-        except OverBudget as limit:
-            obstacle = str(limit)
+                except NotPure as refusal:
+                    self._impure[name] = f"`{name or 'forward'}` was not probed, since {refusal}"
+                except OverBudget as limit:
+                    obstacle = str(limit)
+        self.wants_retry = not self._impure.keys().isdisjoint(calls)
+        obstacle = obstacle or next(reversed(self._impure.values()), "")
         obstacle = obstacle or "no copy of a module gave one output for each sample" * (not answers)
         return MixingTrials([name for name, _ in answers], [leak for _, leak in answers if leak], obstacle)

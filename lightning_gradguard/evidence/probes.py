@@ -15,23 +15,24 @@ from torchmetrics import Metric
 
 from lightning_gradguard.common import names, settings
 from lightning_gradguard.common.eager import eager
-from lightning_gradguard.evidence.model import modules_of
+from lightning_gradguard.evidence.model import is_compiled, modules_of
 from lightning_gradguard.evidence.rounds import RoundReader, Turn
 from lightning_gradguard.findings import ProbeResult
 from lightning_gradguard.probing.api import investigate, result_of
 from lightning_gradguard.probing.calls import Call
-from lightning_gradguard.probing.capture import Capture, hookable
-from lightning_gradguard.probing.functions import Uses, watching
+from lightning_gradguard.probing.capture import Capture, watchable
+from lightning_gradguard.probing.functions import Uses
 from lightning_gradguard.probing.graph import functions_in
+from lightning_gradguard.probing.internals import belongs_to_torch
 from lightning_gradguard.probing.limits import Budget
-from lightning_gradguard.probing.opaque import belongs_to_torch, is_opaque
 from lightning_gradguard.probing.verdicts import Judgement
+from lightning_gradguard.probing.watching import watching_functions
 from lightning_gradguard.source.frames import is_users_class, origin_of
 from lightning_gradguard.tracing.operations import tensors_of_batch
 
 # A round's graphs are read for two batches and its calls awaited for a few more, since losses may alternate.
 _SURVEYED, _AWAITED = 2, 6
-_OPAQUE = "it runs a native or Triton kernel; name its module in `modules` to probe it all the same"
+_FOR_A_FUNCTION = "`probe()`, or call it from a submodule that is named in `GradCheck(modules=...)`"
 _SHARDED = "its weights are sharded across ranks"
 
 
@@ -101,7 +102,12 @@ class _ProbeReader(RoundReader):
         if target.call is None:
             judgement = Judgement("inconclusive", target.obstacle)
         else:
-            judgement = investigate(target.call, budget, self._batch_size, exhaustive=self._options.exhaustive)
+            exhaustive, asked = self._options.exhaustive, bool(self._options.modules)
+            judgement = investigate(target.call, budget, self._batch_size, exhaustive=exhaustive, asked=asked)
+        if judgement.impure:
+            way = f'`GradCheck(modules="{target.module}")`' if target.module else _FOR_A_FUNCTION
+            reason = f"not probed, since {judgement.reason}; to probe it all the same, use {way}"
+            judgement = replace(judgement, reason=reason)
         in_torch = judgement.location is not None and origin_of(judgement.location.file) == "framework"
         if judgement.verdict == "failed" and in_torch and not judgement.function:
             reason = "finite differences disagree with torch's own layer, which is too steep here for them to hold"
@@ -127,6 +133,7 @@ class NamedProbeReader(_ProbeReader):
         self._pending: list[str] = []
         self._captures: dict[str, Capture] = {}
         self._probed: set[str] = set()
+        self._retrying = False
         known = [name for name in modules_of(module) if name]
         for pattern in options.modules:
             matches = [name for name in known if name == pattern or fnmatchcase(name, pattern)]
@@ -136,10 +143,13 @@ class NamedProbeReader(_ProbeReader):
             self._named.update(dict.fromkeys(matches))
 
     def begin_round(self, turn: Turn) -> None:
-        self.watching, self._pending = True, self._pending if turn is Turn.RETRY else list(self._named)
+        self.watching, self._retrying = True, turn is Turn.RETRY
+        self._pending = self._pending if self._retrying else list(self._named)
 
     def begin_batch(self, data: Any, cleanup: ExitStack) -> None:
-        cleanup.enter_context(eager())
+        # A module that was not seen may be called by a compiled function.
+        if self._retrying or is_compiled(self._module):
+            cleanup.enter_context(eager())
         self._note_batch_size(data)
         modules = modules_of(self._module)
         self._captures = {
@@ -183,6 +193,7 @@ class DefaultProbeReader(_ProbeReader):
         self._age = _AWAITED
         self._turn = 0
         self._done: set[str] = set()
+        self._impure: set[str] = set()
         self._culprits: dict[str, str] = {}
         self._met: list[type[Function]] = []
         self._seen: set[type[Function]] = set()
@@ -197,7 +208,7 @@ class DefaultProbeReader(_ProbeReader):
         if self._age < _SURVEYED:
             return
         self._obstacle, self.watching = self._why_not_watchable(), True
-        self._age = _AWAITED if self._is_compiled() else 0
+        self._age = _AWAITED if is_compiled(self._module) else 0
         self._seen, self._awaited = set(), []
         self._full = self._wants_module = turn is Turn.FULL
         if self._full:
@@ -210,12 +221,10 @@ class DefaultProbeReader(_ProbeReader):
         self._note_batch_size(data)
         if self._awaited:
             limits = self._options.max_elements, self._routine_limit
-            self._uses = Uses(modules_of(self._module), self._done, *limits, self._batch_size)
-            cleanup.enter_context(watching(self._awaited, self._uses.note))
+            self._uses = Uses(modules_of(self._module), self._done | self._impure, *limits, self._batch_size)
+            cleanup.enter_context(watching_functions(self._awaited, self._uses.note))
         if self._age and self._wants_module and not self._sharded:
             self._take_turn(cleanup)
-        if self._uses is not None or self._in_turn is not None:
-            self._note_hooks(cleanup)
 
     def note_loss(self, loss: Tensor) -> None:
         if self._age < _SURVEYED:
@@ -226,14 +235,19 @@ class DefaultProbeReader(_ProbeReader):
         targets, self._skipped = self._skipped, []
         probes: dict[str, Probe] = {}
         for target in (*targets, *self._function_targets(), *self._module_targets()):
-            if target.subject not in probes and not self._surrounds_a_culprit(target):
+            if target.subject not in {*probes, *self._impure} and not self._surrounds_a_culprit(target):
                 probe = probes[target.subject] = self._probe(target)
-                if probe.result.verdict == "failed":
+                if probe.judgement.impure:
+                    self._impure.add(target.subject)
+                elif probe.result.verdict == "failed":
                     self._culprits[target.subject] = probe.culprit
                 elif probe.result.verdict == "passed":
                     self._culprits.pop(target.subject, None)
+        if self._in_turn is not None and self._in_turn[0] in self._impure:  # the next one takes its place
+            self._turn, self._wants_module = self._turn - 1, True
+        self._in_turn = None
         self._age += 1
-        self.watching = self._age < _AWAITED and not self._recompiled
+        self.watching = self._age < _AWAITED
         too_soon = "probes begin in the second batch" * (self._age == 1)
         return Probes(list(probes.values()), obstacle=self._obstacle or too_soon)
 
@@ -253,15 +267,11 @@ class DefaultProbeReader(_ProbeReader):
             if known_as in self._ever_seen and not self._full:
                 continue
             self._ever_seen.add(known_as)
-            if is_opaque(function):
-                name = Call(function.apply, (), {}).name
-                self._skipped.append(_Target(name, "", None, self._options.max_elements, _OPAQUE))
-            else:
-                self._awaited.append(function)
+            self._awaited.append(function)
 
     def _take_turn(self, cleanup: ExitStack) -> None:
-        modules = hookable(modules_of(self._module))
-        names = _in_order(modules, self._routine_limit)
+        modules = watchable(modules_of(self._module))
+        names = [name for name in _in_order(modules, self._routine_limit) if name not in self._impure]
         if not names:
             self._wants_module = False
             return
@@ -270,8 +280,6 @@ class DefaultProbeReader(_ProbeReader):
         if _weights(modules[name]) > self._routine_limit:
             reason = f"its weights are larger than `max_routine_elements={self._routine_limit}`"
             self._skipped.append(_Target(name, name, None, self._routine_limit, reason))
-        elif is_opaque(modules[name]):
-            self._skipped.append(_Target(name, name, None, self._routine_limit, _OPAQUE))
         else:
             capture = Capture(modules[name], self._routine_limit, self._batch_size)
             self._in_turn = name, cleanup.enter_context(capture)
@@ -285,14 +293,12 @@ class DefaultProbeReader(_ProbeReader):
         self._crowded |= uses.crowded
         for use in uses.found.values():
             yield _Target(use.subject, use.module, use.call, self._options.max_elements, use.obstacle)
-            module = use.caller.target if use.caller else None
-            if isinstance(module, nn.Module) and not self._sharded and not is_opaque(module):
+            if use.caller is not None and not self._sharded:
                 yield _Target(use.module, use.module, use.caller, self._routine_limit)
 
     def _module_targets(self) -> Iterator[_Target]:
-        in_turn, self._in_turn = self._in_turn, None
-        if in_turn is not None:
-            name, capture = in_turn
+        if self._in_turn is not None:
+            name, capture = self._in_turn
             if capture.call is not None or capture.obstacle:
                 self._wants_module = False
                 yield _Target(name, name, capture.call, self._routine_limit, capture.obstacle)

@@ -9,7 +9,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_gradguard.evidence.model import is_compiled
-from lightning_gradguard.probing import internals
 
 
 class Turn(enum.Enum):
@@ -30,7 +29,6 @@ class RoundReader:
     def __init__(self, module: nn.Module, sharded: bool) -> None:
         self.watching = self.wants_retry = False
         self._module, self._sharded = module, sharded
-        self._recompiled = False
 
     def begin_round(self, turn: Turn) -> None:
         raise NotImplementedError
@@ -46,20 +44,8 @@ class RoundReader:
         """Run the copies, and return the evidence. No signal handler runs meanwhile."""
         raise NotImplementedError
 
-    def _note_hooks(self, cleanup: ExitStack) -> None:
-        """Call for a batch that gets hooks. A compiled helper that meets them is compiled anew for each set."""
-        before = internals.compilations()
-
-        def compare() -> None:
-            self._recompiled |= internals.compilations() > before
-
-        cleanup.callback(compare)
-
-    def _is_compiled(self) -> bool:
-        return self._recompiled or is_compiled(self._module)
-
     def _why_not_watchable(self) -> str:
         """Why modules cannot be watched and copied without changing how the run goes; empty if they can."""
-        if self._is_compiled():
-            return "the model is compiled, and watching its modules would run it uncompiled or compile it again"
+        if is_compiled(self._module):
+            return "the model is compiled, and watching its modules would run it uncompiled"
         return "the weights are sharded across ranks, and a copy would have to gather them" if self._sharded else ""

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from torch.autograd import Function
 
 from lightning_gradguard.findings import ProbeResult
-from lightning_gradguard.interruptions import pass_on_interruption, tolerating
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.exhaustive import confirmed
-from lightning_gradguard.probing.limits import Budget, Inconclusive, reason_for
-from lightning_gradguard.probing.sandbox import plain_autograd
+from lightning_gradguard.probing.limits import Budget, Inconclusive, NotPure, reason_for
+from lightning_gradguard.probing.sandbox import plain_autograd, unconfined
 from lightning_gradguard.probing.shrinking import is_expensive, smaller_calls
 from lightning_gradguard.probing.single_precision import why_float32_fails
 from lightning_gradguard.probing.verdicts import Judgement, judge
@@ -52,12 +52,17 @@ def probe(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> ProbeResu
         raise TypeError(f"`probe` takes a module, a function or an `autograd.Function`, not {given}")
     call = Call(target, args, kwargs, may_attach_inputs=True)
     budget = Budget()
-    return result_of(call.name, _investigate(call, budget, None, _with_float32_remark), budget.seconds)
+    return result_of(call.name, _investigate(call, budget, None, _with_float32_remark, asked=True), budget.seconds)
 
 
-def investigate(call: Call, budget: Budget, batch_size: int | None = None, *, exhaustive: bool = False) -> Judgement:
-    """Probe a call, on a few samples if it is expensive and accepts them. Never raises for the target's sake."""
-    return _investigate(call, budget, batch_size, _exhaustively if exhaustive else judge)
+def investigate(
+    call: Call, budget: Budget, batch_size: int | None = None, *, exhaustive: bool = False, asked: bool = True
+) -> Judgement:
+    """Probe a call, on a few samples if it is expensive and accepts them. Never raises for the target's sake.
+
+    Code that is not plainly pure is run only if the user has ``asked`` for it.
+    """
+    return _investigate(call, budget, batch_size, _exhaustively if exhaustive else judge, asked=asked)
 
 
 def _exhaustively(call: Call, budget: Budget) -> Judgement:
@@ -66,28 +71,41 @@ def _exhaustively(call: Call, budget: Budget) -> Judgement:
 
 def _with_float32_remark(call: Call, budget: Budget) -> Judgement:
     judgement = judge(call, budget)
-    with tolerating():  # the verdict stands without the remark
+    with suppress(Exception):  # the verdict stands without the remark
         if judgement.verdict == "passed" and (remark := why_float32_fails(call, budget)):
             return replace(judgement, reason=f"{judgement.reason}; {remark}")
     return judgement
 
 
 def _investigate(
+    call: Call, budget: Budget, batch_size: int | None, decide: Callable[[Call, Budget], Judgement], *, asked: bool
+) -> Judgement:
+    with plain_autograd():
+        try:
+            try:
+                return _on_few_samples(call, budget, batch_size, decide)
+            except Exception as error:
+                # Any other exception may come from a stand-in, such as a function that it was passed to.
+                if not asked or (isinstance(error, Inconclusive) and not isinstance(error, NotPure)):
+                    raise
+            budget.confined = False
+            with unconfined():
+                return _on_few_samples(call, budget, batch_size, decide)
+        except Exception as error:
+            return Judgement("inconclusive", reason_for(error), impure=isinstance(error, NotPure))
+
+
+def _on_few_samples(
     call: Call, budget: Budget, batch_size: int | None, decide: Callable[[Call, Budget], Judgement]
 ) -> Judgement:
-    try:
-        with plain_autograd():
-            for smaller in smaller_calls(call, batch_size) if is_expensive(call) else ():
-                try:
-                    return decide(smaller, budget)
-                except Inconclusive:
-                    raise
-                except Exception as error:  # the guess at the batch axis was wrong
-                    pass_on_interruption(error)
-            return decide(call, budget)
-    except Exception as error:
-        pass_on_interruption(error)
-        return Judgement("inconclusive", reason_for(error))
+    for smaller in smaller_calls(call, batch_size) if is_expensive(call) else ():
+        try:
+            return decide(smaller, budget)
+        except Inconclusive:
+            raise
+        except Exception:  # the guess at the batch axis was wrong
+            continue
+    return decide(call, budget)
 
 
 def result_of(subject: str, judgement: Judgement, seconds: float) -> ProbeResult:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from types import BuiltinMethodType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
 from torch.autograd import Function
 
 from lightning_gradguard.probing import internals
-from lightning_gradguard.probing.copying import Copier, Path
+from lightning_gradguard.probing.copying import DataCopier, Path
 
 
 @dataclass(frozen=True)
@@ -30,14 +31,15 @@ class Call:
     @property
     def function(self) -> type[Function] | None:
         """The custom Function, if the target is its ``apply``."""
-        owner = getattr(self.target, "__self__", None)
+        owner = self.target.__self__ if type(self.target) in (MethodType, BuiltinMethodType) else None  # type: ignore[attr-defined]
         return owner if isinstance(owner, type) and issubclass(owner, Function) else None
 
     @property
     def name(self) -> str:
         """The name of the target's class or function."""
         named = self.function or internals.unwrapped(self.target)
-        return internals.written_name(getattr(named, "__name__", type(named).__name__))
+        kind = type(named).__name__
+        return internals.written_name(kind if isinstance(named, nn.Module) else getattr(named, "__name__", kind))
 
     def argument_names(self) -> list[str]:
         """What the target calls each positional argument, or else its position."""
@@ -53,11 +55,14 @@ class Call:
             names = names[1:]  # `ctx`
         return [names[index] if index < len(names) else str(index) for index in range(len(self.args))]
 
-    def with_tensors(self, convert: Callable[[Tensor, Path], Tensor]) -> Call:
+    def with_tensors(self, convert: Callable[[Tensor, Path], Tensor], max_array_elements: int = 0) -> Call:
         """The same target, with every tensor in the arguments converted."""
-        args, kwargs = Copier(convert).copy((self.args, self.kwargs))
+        args, kwargs = DataCopier(convert, max_array_elements).copy((self.args, self.kwargs))
         return replace(self, args=args, kwargs=kwargs)
 
-    def snapshot(self) -> Call:
-        """The same call, safe from later changes to its arguments and free of their graph."""
-        return self.with_tensors(lambda tensor, _: tensor.detach().clone().requires_grad_(tensor.requires_grad))
+    def snapshot(self, max_array_elements: int) -> Call:
+        """The same call on the CPU, safe from later changes to its arguments and free of their graph."""
+        return self.with_tensors(
+            lambda tensor, _: tensor.detach().to("cpu", copy=True).requires_grad_(tensor.requires_grad),
+            max_array_elements,
+        )

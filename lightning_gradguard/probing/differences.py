@@ -183,7 +183,7 @@ class Comparison:
         # Drawing in float32 is several times faster, and a direction needs no precision.
         kind = torch.complex64 if tensor.is_complex() else torch.float32
         values = torch.randn(tensor.shape, dtype=kind, device="cpu", generator=self._generator)
-        return values.to(tensor.device, tensor.dtype)
+        return values.to(tensor.dtype)
 
 
 def _rms(tensor: Tensor) -> float:

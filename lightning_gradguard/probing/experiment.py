@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from lightning_gradguard.probing import internals
 from lightning_gradguard.probing.calls import Call
-from lightning_gradguard.probing.copying import Copier, Path, tensors_in
+from lightning_gradguard.probing.confinement import copier_for
+from lightning_gradguard.probing.copying import Path, tensors_in
 from lightning_gradguard.probing.graph import Graph, survey
 from lightning_gradguard.probing.limits import Budget, Inconclusive
 from lightning_gradguard.probing.precision import wide_copy
@@ -28,7 +29,7 @@ Surroundings = Callable[[Any], AbstractContextManager[Any]]
 
 @dataclass(frozen=True, eq=False)
 class Variable:
-    """An input or parameter whose gradient is checked."""
+    """An input or parameter whose gradient is checked. ``original`` has its values, on the CPU."""
 
     description: str
     original: Tensor
@@ -61,6 +62,7 @@ class Experiment:
         self.budget = budget
         self._surroundings = surroundings
         self._argument_names = call.argument_names()
+        self._variable_of: dict[int, tuple[Tensor, Variable]] = {}
         self.variables, detached_inputs = self._find_variables()
         if not self.variables and call.may_attach_inputs and detached_inputs:
             # Nobody asked for these gradients, so a backward that leaves one out, as for a label, is right to.
@@ -100,23 +102,25 @@ class Experiment:
 
     @contextmanager
     def _forward(self, offsets: Offsets) -> Iterator[tuple[Tensor, dict[Variable, Tensor]]]:
-        variables = {id(variable.original): variable for variable in self.variables}
+        checked = set(self.variables)
         leaves: dict[Variable, Tensor] = {}
+        elements = 0
 
         def convert(tensor: Tensor, path: Path) -> Tensor:
-            variable = variables.get(id(tensor))
-            twin = wide_copy(tensor) if variable is None else _moved(variable, offsets)
+            nonlocal elements
+            self.budget.check_size(elements := elements + tensor.numel())  # globals are met only now
+            _, variable = self._variable_of.get(id(tensor), (None, None))
+            variable = variable if variable in checked else None
+            twin = wide_copy(self.budget.on_cpu(tensor)) if variable is None else _moved(variable, offsets)
             if isinstance(tensor, nn.Parameter):
                 twin = nn.Parameter(twin, requires_grad=False)
             if variable is not None:
                 leaves[variable] = twin.requires_grad_()
                 if not isinstance(twin, nn.Parameter):
                     twin = twin.clone()  # a forward may work in place on its input, but not on a leaf
-            vars(twin).update(vars(tensor))
             return twin
 
-        with sandbox(self.budget):
-            copier = Copier(convert, self.budget)
+        with closing(copier_for(convert, self.budget)) as copier, sandbox(self.budget):
             target, args, kwargs = copier.copy((self.call.target, self.call.args, self.call.kwargs))
             with self._surroundings(target):
                 result = target(*args, **kwargs)
@@ -124,8 +128,7 @@ class Experiment:
 
     def _find_variables(self) -> tuple[list[Variable], list[Variable]]:
         """Those that require a gradient, and the other floating-point inputs."""
-        variables: list[Variable] = []
-        detached_inputs: list[Variable] = []
+        found: list[tuple[Tensor, str, bool]] = []
         elements = 0
         role = "input"
 
@@ -140,17 +143,21 @@ class Experiment:
             self.budget.check_size(elements)
             # An attribute that is not a leaf is an activation left over from an earlier forward.
             if tensor.requires_grad and tensor.numel() and (role == "input" or tensor.is_leaf):
-                variables.append(Variable(f"{role} `{name}`", tensor))
+                found.append((tensor, f"{role} `{name}`", True))
             elif role == "input" and tensor.numel() and (tensor.is_floating_point() or tensor.is_complex()):
-                detached_inputs.append(Variable(f"{role} `{name}`", tensor))
+                found.append((tensor, f"{role} `{name}`", False))
             return tensor
 
-        copier = Copier(note, self.budget)
-        for name, value in [*zip(self._argument_names, self.call.args, strict=True), *self.call.kwargs.items()]:
-            copier.copy(value, (name,))
-        role = "parameter"
-        copier.copy(self.call.target)
-        return variables, detached_inputs
+        with closing(copier_for(note, self.budget)) as copier:
+            for name, value in [*zip(self._argument_names, self.call.args, strict=True), *self.call.kwargs.items()]:
+                copier.copy(value, (name,))
+            role = "parameter"
+            copier.copy(self.call.target)
+        variables: dict[bool, list[Variable]] = {True: [], False: []}
+        for tensor, description, attached in found:
+            variables[attached].append(Variable(description, self.budget.on_cpu(tensor)))
+            self._variable_of[id(tensor)] = tensor, variables[attached][-1]
+        return variables[True], variables[False]
 
 
 def _moved(variable: Variable, offsets: Offsets) -> Tensor:
@@ -159,11 +166,10 @@ def _moved(variable: Variable, offsets: Offsets) -> Tensor:
 
 
 def _flat(result: Any) -> Tensor:
-    # A parameter is among the results only by way of some object that refers to the module.
     found = tensors_in(result)
     outputs = [tensor for tensor in found if tensor.grad_fn is not None] or [t for t in found if t.requires_grad]
     if not outputs:
         raise Inconclusive("it returns no tensor that requires a gradient")
     dense = [tensor.to_dense().resolve_conj() for tensor in outputs]
     real = [torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in dense]
-    return torch.cat([tensor.reshape(-1).to(real[0].device) for tensor in real])
+    return torch.cat([tensor.reshape(-1) for tensor in real])

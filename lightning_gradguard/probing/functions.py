@@ -2,57 +2,23 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from types import FrameType
 
-import torch
 from torch import nn
 from torch.autograd import Function
-from torch.autograd.function import FunctionCtx
 
-from lightning_gradguard.interruptions import pass_on_interruption
+from lightning_gradguard.common.failures import OWN_ERRORS
 from lightning_gradguard.probing import internals
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.capture import keep
 from lightning_gradguard.probing.copying import tensors_in
-from lightning_gradguard.probing.limits import reason_for
+from lightning_gradguard.probing.limits import Inconclusive, reason_for
 
 # A deep model calls one Function from every layer; a few stand for the rest until the next round.
 _CALLERS_KEPT = 3
-
-
-@contextmanager
-def watching(functions: Sequence[type[Function]], on_call: Callable[[Call], None]) -> Iterator[None]:
-    """Wrap each ``forward``, because ``apply`` is often bound to another name on import."""
-    with ExitStack() as stack:
-        # Read before any is replaced, since one Function may inherit from another.
-        for function, forward in [(function, function.forward) for function in functions]:
-            stack.enter_context(_wrapped(function, forward, on_call))
-        yield
-
-
-@contextmanager
-def _wrapped(function: Any, forward: Any, on_call: Callable[[Call], None]) -> Iterator[None]:
-    @functools.wraps(forward)
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            takes_context = bool(args) and isinstance(args[0], FunctionCtx)
-            on_call(Call(function.apply, args[takes_context:], kwargs))
-        return forward(*args, **kwargs)
-
-    own = vars(function).get("forward")
-    function.forward = staticmethod(watched)
-    try:
-        yield
-    finally:
-        if own is None:
-            del function.forward
-        else:
-            function.forward = own
 
 
 @dataclass
@@ -114,12 +80,12 @@ class Uses:
         self._kept: Counter[type[Function] | None] = Counter()
         self._elements = 0
 
-    def note(self, call: Call) -> None:
+    def note(self, call: Call, frame: FrameType) -> None:
         """Runs inside the user's forward, so it never raises."""
-        running = (each for each in internals.running_modules() if id(each[0]) in self._names)
+        running = (each for _, each in internals.module_calls(frame) if id(each[0]) in self._names)
         module, args, kwargs = next(running, (None, (), {}))
         use = Use(self._names.get(id(module), ""), call.name)
-        if use.subject in self.found:
+        if use.subject in self.found or call.function is None or internals.belongs_to_torch(call.function):
             return
         try:
             with internals.unobserved():
@@ -138,6 +104,5 @@ class Uses:
             use.call = keep(call, self._max_elements, self._batch_size)
             if module is not None and use.module:
                 use.caller = keep(Call(module, args, kwargs), self._max_caller_elements, self._batch_size)
-        except Exception as error:
-            pass_on_interruption(error)
+        except (Inconclusive, *OWN_ERRORS) as error:
             use.obstacle = reason_for(error)

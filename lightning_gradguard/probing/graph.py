@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.graph import Node
 
+from lightning_gradguard.common.nodes import walk
 from lightning_gradguard.probing import internals
 
 # Operators of torch whose backward is, by design, not the derivative of their forward.
@@ -31,30 +31,27 @@ class Graph:
     Attributes:
         functions: The custom Functions in it.
         inexact: Describes one of torch's deliberately inexact operators in it; empty if there is none.
+        complete: Whether all of it was read.
     """
 
     functions: tuple[type[Function], ...]
     inexact: str
+    complete: bool
 
 
 def survey(output: Tensor) -> Graph:
-    return Graph(tuple(functions_in(output)), next(filter(None, map(_inexactness, _nodes(output))), ""))
+    nodes, complete = walk([output.grad_fn])
+    inexact = next(filter(None, map(_inexactness, nodes)), "")
+    return Graph(tuple(_functions(nodes)), inexact, complete)
 
 
 def functions_in(output: Tensor) -> list[type[Function]]:
-    """The custom Functions and operators that a tensor's gradient passes through."""
-    return list(dict.fromkeys(filter(None, map(internals.function_of, _nodes(output)))))
+    """The custom Functions and operators nearest to a tensor, of those that its gradient passes through."""
+    return _functions(walk([output.grad_fn]).nodes)
 
 
-def _nodes(output: Tensor) -> Iterator[Node]:
-    seen: set[Node] = set()
-    pending = [output.grad_fn]
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            yield node
-            pending += [parent for parent, _ in node.next_functions]
+def _functions(nodes: list[Node]) -> list[type[Function]]:
+    return list(dict.fromkeys(filter(None, map(internals.function_of, nodes))))
 
 
 def _inexactness(node: Node) -> str:

@@ -1,9 +1,14 @@
-"""How much a probe may cost, and how it gives up."""
+"""How much a probe may cost and do, and how it gives up."""
 
 from __future__ import annotations
 
 import textwrap
 import time
+from typing import NoReturn
+
+from torch import Tensor
+
+from lightning_gradguard.probing import internals
 
 MAX_SECONDS = 30.0
 MAX_ELEMENTS = 20_000_000
@@ -21,31 +26,63 @@ class OverBudget(Inconclusive):
     """The probe has reached a limit on time or size."""
 
 
+class NotPure(Inconclusive):
+    """A confined copy was stopped before something that is not on the allow-list."""
+
+
 class Budget:
-    """The limits of one probe. Its clock starts when it is made."""
+    """The limits of one probe. Its clock starts when it is made.
+
+    Attributes:
+        confined: Whether copies are cut off from all that is not plainly pure.
+        refusal: Why the present evaluation was stopped. It stays here, since a forward may catch the exception.
+    """
 
     def __init__(self, max_seconds: float = MAX_SECONDS, max_elements: int = MAX_ELEMENTS) -> None:
         self.max_seconds = max_seconds
         self.max_elements = max_elements
+        self.confined = True
+        self.refusal: Inconclusive | None = None
         self._started = time.perf_counter()
+        self._fetched: dict[int, tuple[Tensor, Tensor]] = {}
+        self._fetched_elements = 0
 
     @property
     def seconds(self) -> float:
         return time.perf_counter() - self._started
 
+    def refuse(self, refusal: Inconclusive) -> NoReturn:
+        self.refusal = self.refusal or refusal
+        raise refusal
+
     def check_time(self) -> None:
         if self.seconds > self.max_seconds:
-            raise OverBudget(f"it takes longer than `max_seconds={self.max_seconds:g}`")
+            self.refuse(OverBudget(f"it takes longer than `max_seconds={self.max_seconds:g}`"))
 
     def check_size(self, elements: int) -> None:
         if elements > self.max_elements:
-            raise OverBudget(f"its weights and inputs are larger than `max_elements={self.max_elements}`")
+            self.refuse(OverBudget(f"its weights and inputs are larger than `max_elements={self.max_elements}`"))
+
+    @property
+    def workspace(self) -> int:
+        """The bytes that an evaluation may hold."""
+        return _WORKSPACE * _FLOAT64_BYTES * self.max_elements
 
     def check_workspace(self, size_in_bytes: int) -> None:
-        if size_in_bytes > _WORKSPACE * _FLOAT64_BYTES * self.max_elements:
-            raise OverBudget(
-                f"its intermediate results need more memory than `max_elements={self.max_elements}` allows"
-            )
+        if size_in_bytes > self.workspace:
+            reason = f"its intermediate results need more memory than `max_elements={self.max_elements}` allows"
+            self.refuse(OverBudget(reason))
+
+    def on_cpu(self, tensor: Tensor) -> Tensor:
+        """The tensor's values, to be read only. Those on another device are fetched once for the whole probe."""
+        with internals.unobserved():
+            if tensor.is_cpu:
+                return tensor.detach()
+            if id(tensor) not in self._fetched:
+                self.check_size(self._fetched_elements + tensor.numel())
+                self._fetched_elements += tensor.numel()
+                self._fetched[id(tensor)] = tensor, tensor.detach().cpu()
+            return self._fetched[id(tensor)][1]
 
 
 def reason_for(error: Exception) -> str:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from torch import nn
 from torch.autograd import Function
 
+from lightning_gradguard.probing import internals
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.experiment import Experiment, Offsets
-from lightning_gradguard.probing.functions import watching
+from lightning_gradguard.probing.watching import watching_functions, watching_modules
 
 # A recurrent cell calls the same thing at every time step; the first few stand for the rest.
 _CALLS_KEPT = 3
@@ -30,38 +31,24 @@ class Part:
 
 def parts_of(experiment: Experiment, offsets: Offsets, functions: Sequence[type[Function]]) -> list[Part]:
     """The calls of ``functions``, then those of the submodules, the deepest first."""
-    recorder = _Recorder(functions)
-    experiment.within(recorder.around).output(offsets)
-    return sorted(recorder.parts, key=lambda part: (part.call.function is None, -part.module.count(".")))
+    parts: list[Part] = []
+    names: dict[int, str] = {}
+    calls: Counter[tuple[str, object]] = Counter()
 
-
-class _Recorder:
-    def __init__(self, functions: Sequence[type[Function]]) -> None:
-        self.parts: list[Part] = []
-        self._functions = functions
-        self._running = [""]
-        self._calls: Counter[tuple[str, object]] = Counter()
+    def keep(call: Call, frame: FrameType) -> None:
+        running = (names.get(id(module)) for _, (module, _, _) in internals.module_calls(frame))
+        name = next(filter(None, running), "")
+        calls[name, call.function] += 1
+        if calls[name, call.function] <= _CALLS_KEPT:
+            parts.append(Part(name, call.snapshot(experiment.budget.max_elements)))
 
     @contextmanager
-    def around(self, target: Any) -> Iterator[None]:
-        with ExitStack() as stack:
-            for name, module in target.named_modules() if isinstance(target, nn.Module) else ():
-                if name:
-                    enter = functools.partial(self._enter, name)
-                    stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
-                    stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
-            stack.enter_context(watching(self._functions, self._keep))
+    def around(target: Any) -> Iterator[None]:
+        modules = dict(nn.Module.named_modules(target)) if isinstance(target, nn.Module) else {}
+        modules.pop("", None)
+        names.update({id(module): name for name, module in modules.items()})
+        with watching_modules(modules.values(), keep), watching_functions(functions, keep):
             yield
 
-    def _enter(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._running.append(name)
-        self._keep(Call(module, args, kwargs))
-
-    def _leave(self, *_: object) -> None:
-        self._running.pop()
-
-    def _keep(self, call: Call) -> None:
-        key = (self._running[-1], call.function)
-        self._calls[key] += 1
-        if self._calls[key] <= _CALLS_KEPT:
-            self.parts.append(Part(self._running[-1], call.snapshot()))
+    experiment.within(around).output(offsets)
+    return sorted(parts, key=lambda part: (part.call.function is None, -part.module.count(".")))

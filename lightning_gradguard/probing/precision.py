@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from functools import cache
 from typing import Any
 
 import torch
@@ -18,21 +17,10 @@ _WIDER = {
 }
 
 
-@cache
-def has_float64(device: torch.device) -> bool:
-    try:
-        torch.zeros(1, dtype=torch.float64, device=device)
-    except (TypeError, RuntimeError):
-        return False
-    return True
-
-
 def wide_copy(tensor: Tensor) -> Tensor:
-    """A detached copy in double precision, on the CPU if the device has none. Integers keep their type."""
-    tensor = tensor.detach()
-    if not has_float64(tensor.device):
-        tensor = tensor.cpu()
-    return tensor.to(_WIDER.get(tensor.dtype, tensor.dtype), copy=True)
+    """A detached copy in double precision. Integers keep their type."""
+    with torch.no_grad():
+        return tensor.to(_WIDER.get(tensor.dtype, tensor.dtype), copy=True)
 
 
 def widened(value: Any, keep: Collection[int] = ()) -> Any:

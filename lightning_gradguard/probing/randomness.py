@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,11 +14,20 @@ import torch
 # Unusual seeds: with the user's own, a random direction can equal the input and hide a mismatch.
 _FORWARD_SEED = 0x5EED_F0A3
 _DIRECTION_SEED = 0x0D1E_C710
+_SEEDED = threading.RLock()
+_PATIENCE_SECONDS = 1.0
 
 
 def private_generator() -> torch.Generator:
     """A source of directions that is the same for every probe."""
     return torch.Generator().manual_seed(_DIRECTION_SEED)
+
+
+def seeded_like(kind: type) -> Any:
+    """A new generator of this class. A copy of the real one would differ each time that a thread has drawn from it."""
+    if kind is torch.Generator:
+        return torch.Generator().manual_seed(_FORWARD_SEED)
+    return np.random.default_rng(_FORWARD_SEED) if kind is np.random.Generator else kind(_FORWARD_SEED)
 
 
 @contextmanager
@@ -26,7 +37,7 @@ def preserved_randomness() -> Iterator[None]:
         restore.callback(random.setstate, random.getstate())
         restore.callback(np.random.set_state, np.random.get_state(legacy=False))
         restore.callback(torch.set_rng_state, torch.get_rng_state())
-        for generator in _cuda_generators():
+        for generator in torch.cuda.default_generators if torch.cuda.is_initialized() else ():
             # Seeding or `set_state` would also make cuDNN draw a new dropout state for the user's RNNs.
             restore.callback(generator.graphsafe_set_state, generator.graphsafe_get_state())
             generator.graphsafe_set_state(generator.clone_state())
@@ -34,16 +45,12 @@ def preserved_randomness() -> Iterator[None]:
 
 
 @contextmanager
-def fixed_randomness() -> Iterator[None]:
-    """Seed the global generators, and put their states back afterwards."""
-    with preserved_randomness():
+def seeded_globally() -> Iterator[None]:
+    """Seed the CPU's global generators. Such blocks take turns, unless one waits for another."""
+    with ExitStack() as stack:
+        if _SEEDED.acquire(timeout=_PATIENCE_SECONDS):
+            stack.callback(_SEEDED.release)
         random.seed(_FORWARD_SEED)
         np.random.seed(_FORWARD_SEED)
         torch.default_generator.manual_seed(_FORWARD_SEED)
-        for generator in _cuda_generators():
-            generator.graphsafe_set_state(torch.Generator(generator.device).manual_seed(_FORWARD_SEED))
         yield
-
-
-def _cuda_generators() -> tuple[torch.Generator, ...]:
-    return tuple(torch.cuda.default_generators) if torch.cuda.is_initialized() else ()

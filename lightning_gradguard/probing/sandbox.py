@@ -1,4 +1,4 @@
-"""The surroundings in which a copy runs: float64, within its budget, alone, and leaving no trace."""
+"""The surroundings in which a copy runs: on the CPU, in float64, within its budget, and leaving no trace."""
 
 from __future__ import annotations
 
@@ -8,105 +8,151 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_gradguard.common.eager import eager, overlapping
+from lightning_gradguard.common.failures import deferred_signals
 from lightning_gradguard.probing import internals
 from lightning_gradguard.probing.copying import operands_in
-from lightning_gradguard.probing.limits import Budget, Inconclusive
+from lightning_gradguard.probing.limits import Budget, Inconclusive, NotPure
 from lightning_gradguard.probing.precision import widened
-from lightning_gradguard.probing.randomness import fixed_randomness
+from lightning_gradguard.probing.randomness import preserved_randomness, seeded_globally, seeded_like
+from lightning_gradguard.probing.result_sizes import result_exceeds
 
 _COMMUNICATING_NAMESPACES = ("c10d", "_c10d", "_dtensor", "symm_mem")
+_CPU, _META = torch.device("cpu"), torch.device("meta")
 
 
 @contextmanager
 def plain_autograd() -> Iterator[None]:
-    """Undo the caller's ``no_grad``, autocast and compilation for the length of a probe."""
+    """Hold back signals, and undo this thread's ``no_grad`` and autocast, for the length of a probe."""
     with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
-        stack.enter_context(fixed_randomness())
+        stack.enter_context(deferred_signals())
+        stack.enter_context(np.errstate(all="ignore"))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-        for device_type in ("cpu", "cuda", "xpu", "mps"):
-            if torch.is_autocast_enabled(device_type):
-                stack.enter_context(torch.autocast(device_type, enabled=False))
-        # cuDNN keeps a dropout state of its own, which can be neither seeded nor restored.
-        stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
-        torch.backends.cudnn.enabled = False
+        stack.enter_context(internals.without_autocast())
+        yield
+
+
+@overlapping
+@contextmanager
+def unconfined() -> Iterator[None]:
+    """What code that is not plainly pure needs around it. Other threads see these settings while they last."""
+    with preserved_randomness(), warnings.catch_warnings(), eager():
+        warnings.simplefilter("ignore")
         yield
 
 
 @contextmanager
 def sandbox(budget: Budget, *, widen: bool = True) -> Iterator[None]:
-    """Run one evaluation. Tensors made before it, such as globals, get their values back afterwards."""
+    """Run one evaluation. Tensors made before it, such as globals, keep their values."""
     supervisor = _Supervisor(budget, widen)
+    budget.refusal = None
     try:
-        with fixed_randomness(), supervisor:
+        with ExitStack() as stack:
+            if not budget.confined:
+                stack.enter_context(seeded_globally())
+            stack.enter_context(supervisor)
             yield
     finally:
-        for tensor, values in reversed(supervisor.overwritten):
-            tensor.data.copy_(values)
-        if supervisor.refusal is not None:  # also if the forward caught it
-            raise supervisor.refusal
+        for storage, values in supervisor.overwritten.values():
+            storage.copy_(values)
+        refusal, budget.refusal = budget.refusal, None
+        if refusal is not None:  # also if the forward caught it
+            raise refusal
 
 
-class NoCommunication(internals.TorchDispatchMode):
+def in_sandbox() -> bool:
+    return any(isinstance(mode, _Supervisor) for mode in internals.dispatch_modes())
+
+
+class NoCommunication(internals.ThreadMode):
     """Refuses any operator that would communicate with other ranks."""
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        _refuse_communication(func)
+        if refusal := _communication(func):
+            raise refusal
         return func(*args, **(kwargs or {}))
 
 
-def _refuse_communication(operator: Any) -> None:
+def _communication(operator: Any) -> Inconclusive | None:
     if operator.namespace.startswith(_COMMUNICATING_NAMESPACES):
-        raise Inconclusive(f"it communicates with other ranks (`{operator.name()}`), which a probe never does")
+        return Inconclusive(f"it communicates with other ranks (`{operator.name()}`), which a probe never does")
+    return None
 
 
-class _Supervisor(internals.TorchDispatchMode):
+class _Supervisor(internals.ThreadMode):
     """Sees every operator of the forward and the backward before it runs."""
 
     def __init__(self, budget: Budget, widen: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.overwritten: list[tuple[Tensor, Tensor]] = []
-        self.refusal: Inconclusive | None = None
+        self.overwritten: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
         self._budget = budget
         self._widen = widen
+        self._generator = seeded_like(torch.Generator)
         self._own_storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         self._bytes_in_use = 0
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        try:
-            _refuse_communication(func)
-            self._budget.check_time()
-            self._budget.check_workspace(self._bytes_in_use)
-        except Inconclusive as refusal:
-            self.refusal = refusal
-            raise
-        kwargs = kwargs or {}
+        budget, kwargs = self._budget, kwargs or {}
+        if refusal := _communication(func):
+            budget.refuse(refusal)
+        budget.check_time()
+        budget.check_workspace(self._bytes_in_use)
+        if func is torch.ops.aten.detach.default and budget.confined and self._is_foreign(args[0]):
+            func = torch.ops.aten.clone.default  # or `.numpy()` would give a way to write to it
         if func.is_view and func is not torch.ops.aten.lift_fresh.default:  # the latter is `torch.tensor`
             return func(*args, **kwargs)
+        args, kwargs = self._on_cpu(args), {name: self._on_cpu(value) for name, value in kwargs.items()}
         written = list(operands_in(list(internals.written_by(func, args, kwargs))))
-        for tensor in written:
-            if tensor.layout is torch.strided and id(tensor.untyped_storage()) not in self._own_storages:
-                self.overwritten.append((tensor.detach(), tensor.detach().clone()))
+        for tensor in filter(self._is_foreign, written):
+            self._save(tensor.untyped_storage())
         keep = [id(tensor) for tensor in written]
         if self._widen:
-            result = func(*widened(args, keep), **{name: widened(value, keep) for name, value in kwargs.items()})
-            result = widened(result, keep)
-        else:
-            result = func(*args, **kwargs)
+            args, kwargs = widened(args, keep), {name: widened(value, keep) for name, value in kwargs.items()}
+        if not written and result_exceeds(budget.workspace - self._bytes_in_use, func, args, kwargs):
+            budget.check_workspace(budget.workspace + 1)
+        result = self._run(func, args, kwargs)
+        result = widened(result, keep) if self._widen else result
         for tensor in operands_in(result):
             if id(tensor) not in keep and tensor.layout is torch.strided:
                 self._own(tensor.untyped_storage())
         return result
+
+    def _run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch.Tag.nondeterministic_seeded in operator.tags:
+            if (given := internals.with_generator(operator, args, kwargs, self._generator)) is None:
+                with self:  # it draws through other operators, which take one
+                    return internals.run_past_modes(operator, args, kwargs)
+            args, kwargs = given
+        return internals.run_quietly(operator, args, kwargs)
+
+    def _on_cpu(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value if value.is_cpu or value.is_meta else self._budget.on_cpu(value).clone()
+        if type(value) in (tuple, list):
+            return type(value)(map(self._on_cpu, value))
+        if isinstance(value, torch.Generator) and value.device != _CPU:
+            return self._generator
+        return _CPU if isinstance(value, torch.device) and value != _META else value
+
+    def _is_foreign(self, tensor: Tensor) -> bool:
+        return tensor.layout is torch.strided and id(tensor.untyped_storage()) not in self._own_storages
+
+    def _save(self, storage: torch.UntypedStorage) -> None:
+        if self._budget.confined:
+            self._budget.refuse(NotPure("it writes to a tensor that is too large to copy"))
+        if id(storage) not in self.overwritten:
+            self._bytes_in_use += storage.nbytes()
+            self._budget.check_workspace(self._bytes_in_use)
+            self.overwritten[id(storage)] = storage, storage.clone()
 
     def _own(self, storage: torch.UntypedStorage) -> None:
         key, size = id(storage), storage.nbytes()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from lightning_gradguard.probing.calls import Call
-from lightning_gradguard.probing.copying import Copier, Path, tensors_in
+from lightning_gradguard.probing.copying import DataCopier, Path, attributes_of, tensors_in
 
 SAMPLES = 3
 
@@ -23,7 +23,7 @@ _COST_OF_AN_ELEMENT = 100
 def is_expensive(call: Call) -> bool:
     """Estimate from shapes, not from a clock, so that every run probes the same input."""
     inputs = tensors_in((call.args, call.kwargs))
-    parameters = call.target.parameters() if isinstance(call.target, nn.Module) else ()
+    parameters = nn.Module.parameters(call.target) if isinstance(call.target, nn.Module) else ()
     weights = sum(weight.numel() for weight in parameters if not nn.parameter.is_lazy(weight))
     positions = max((math.prod(x.shape[:-1] if x.is_floating_point() else x.shape) for x in inputs), default=0)
     return positions * weights + _COST_OF_AN_ELEMENT * sum(x.numel() for x in inputs) > _EXPENSIVE
@@ -36,7 +36,7 @@ def smaller_calls(call: Call, batch_size: int | None = None) -> Iterator[Call]:
     if not sizes:
         shapes = [tensor.shape[:2] for tensor in tensors_in(arguments) if tensor.ndim]
         guesses = list(shapes[0]) if shapes else []
-        if getattr(call.target, "batch_first", True) is False:
+        if attributes_of(call.target).get("batch_first") is False:
             guesses.reverse()
         guesses.sort(key=lambda size: -sum(size in shape for shape in shapes))
         sizes = [batch_size, *guesses] if batch_size and any(batch_size in shape for shape in shapes) else guesses
@@ -51,7 +51,7 @@ def _cut(call: Call, size: int) -> Call:
             return tensor
         return tensor.detach().narrow(tensor.shape.index(size), 0, SAMPLES).requires_grad_(tensor.requires_grad)
 
-    copier = Copier(cut_tensor)
+    copier = DataCopier(cut_tensor)
 
     def cut(value: Any) -> Any:
         if isinstance(value, PackedSequence):
@@ -65,7 +65,7 @@ def _cut(call: Call, size: int) -> Call:
 
 
 def _repack(sequence: PackedSequence) -> PackedSequence:
-    padded, lengths = pad_packed_sequence(sequence._replace(data=sequence.data.detach()))
+    padded, lengths = pad_packed_sequence(sequence._replace(data=sequence.data.detach()).cpu())
     smaller = pack_padded_sequence(padded[:, :SAMPLES], lengths[:SAMPLES], enforce_sorted=False)
     smaller.data.requires_grad_(sequence.data.requires_grad)
     return smaller

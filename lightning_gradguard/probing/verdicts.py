@@ -8,12 +8,11 @@ from dataclasses import dataclass, replace
 import torch
 
 from lightning_gradguard.findings import Location, Verdict
-from lightning_gradguard.interruptions import pass_on_interruption
 from lightning_gradguard.probing import internals, patterns
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.differences import Agreement, Comparison
 from lightning_gradguard.probing.experiment import Experiment, Variable
-from lightning_gradguard.probing.limits import Budget, Inconclusive, OverBudget, reason_for
+from lightning_gradguard.probing.limits import Budget, Inconclusive, NotPure, OverBudget, reason_for
 from lightning_gradguard.probing.parts import Part, parts_of
 from lightning_gradguard.probing.randomness import private_generator
 from lightning_gradguard.probing.stops import HeldStops
@@ -37,6 +36,7 @@ class Judgement:
         location: The ``def`` line of its backward, or else of the failing forward.
         deliberate: The backward differs from the derivative, in a way that is usually meant.
         guess: It failed, but in a way that is sometimes meant.
+        impure: It was not probed, since it is not plainly pure.
     """
 
     verdict: Verdict
@@ -46,6 +46,7 @@ class Judgement:
     location: Location | None = None
     deliberate: bool = False
     guess: bool = False
+    impure: bool = False
 
 
 def judge(call: Call, budget: Budget, *, look_inside: bool = True) -> Judgement:
@@ -97,8 +98,7 @@ def _fails_when_enlarged(comparison: Comparison, generator: torch.Generator) -> 
         enlarged = Comparison(experiment, generator, offsets)
         wrong = _having(_compare_each(enlarged, experiment.variables), Agreement.DISAGREES)
         judgement = _explain(enlarged, experiment, wrong, look_inside=False, hooked=False) if wrong else None
-    except Exception as error:  # such inputs may be outside its domain
-        pass_on_interruption(error)
+    except Exception:  # such inputs may be outside its domain
         return None
     if judgement is None or judgement.verdict != "failed":
         return None
@@ -153,6 +153,8 @@ def _explain(
             return inherited
     if derivative.graph.inexact:
         return _deliberate(f"it uses {derivative.graph.inexact}")
+    if not derivative.graph.complete and call.function is None:
+        raise Inconclusive("its graph is too long to search for the cause of a mismatch")
     if derivative.rewritten:
         return _deliberate(f"its forward rewrites {derivative.rewritten[0].description} in place")
     for variable in wrong:
@@ -180,10 +182,9 @@ def _judge_parts(parts: Sequence[Part], budget: Budget) -> Judgement | None:
             break
         try:
             judgement = judge(part.call, budget, look_inside=False)
-        except OverBudget:
+        except (OverBudget, NotPure):
             raise
         except Exception as error:
-            pass_on_interruption(error)
             if part.call.function is None:
                 continue
             judgement = _deliberate(reason_for(error))  # nothing shows that this Function is not a surrogate
@@ -196,7 +197,7 @@ def _judge_parts(parts: Sequence[Part], budget: Budget) -> Judgement | None:
 
 
 def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Equal but for the order of additions, which varies on a GPU."""
+    """Equal but for the order of additions, which varies with several threads."""
     if first.shape != second.shape:
         return False
     first, second = (tensor.nan_to_num(0.0, 0.0, 0.0) for tensor in (first, second))

@@ -1,6 +1,9 @@
 import ctypes
+import itertools
+import pickle
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 from kit import (
@@ -17,6 +20,7 @@ from kit import (
     skipped,
     watch,
 )
+from lightning.pytorch.profilers import AdvancedProfiler
 from probing.subjects import Apply, Cube, OffsetEnergy, PackedEncoder, Reverse, function_with
 from torch import nn
 from torch.nn import functional as F
@@ -296,9 +300,86 @@ def test_a_function_that_takes_a_tensors_address_is_probed_only_when_named():
             return 2 * grad
 
     check = watch(GradCheck(), with_activation(Apply(Native.apply)), steps=2)
-    assert {result.subject for result in check.probes if "native" in result.reason} == {"Native", "encoder.2"}
+    assert {result.subject for result in check.probes if "not probed" in result.reason} == {
+        "Native in encoder.2",
+        "encoder.2",
+    }
     check = watch(GradCheck(modules="encoder.2"), with_activation(Apply(Native.apply)), steps=1)
     assert verdicts(check) == {"encoder.2": "passed"}
+
+
+def test_code_with_an_effect_runs_once_a_step_and_the_summary_says_how_to_name_it(tmp_path):
+    def noting(x, path=str(tmp_path / "calls")):
+        with open(path, "a") as file:
+            file.write(".")
+        return x
+
+    check = GradCheck(every_n_steps=2)
+    fit(with_activation(Apply(noting)), check, steps=8)
+    assert (tmp_path / "calls").read_text() == 8 * "."
+    assert verdicts(check)["head"] == "passed"
+    assert skipped(check).startswith("`encoder.2` was not probed, since it uses `")
+    assert skipped(check).endswith('use `GradCheck(modules="encoder.2")`')
+
+
+def test_mixing_is_found_in_the_pure_parts_of_a_model_with_an_effect():
+    class Counting(Classifier):
+        def forward(self, x):
+            next(self.numbers)
+            return super().forward(x)
+
+    model = Counting()
+    model.numbers = itertools.count()
+    model.encoder.append(Apply(lambda x: x.softmax(0)))
+    assert only(watch(BatchMixing(), model, steps=4).findings).subjects == ("encoder.2",)
+    assert next(model.numbers) == 4
+
+
+def test_a_wrong_function_is_found_although_it_counts_its_calls():
+    class Counted(Cube):
+        calls = 0
+
+        @staticmethod
+        def forward(ctx, x, factor):
+            Counted.calls += 1
+            return Cube.forward(ctx, x, factor)
+
+    check = watch(GradCheck(), with_activation(Apply(Counted.apply, 2)), steps=3)
+    assert (only(check.findings).subjects, Counted.calls) == (("encoder.2",), 3)
+
+
+@pytest.mark.parametrize("modules", [(), "encoder"])
+def test_a_module_pickles_in_a_watched_step_as_in_any_other(modules):
+    class Saving(Classifier):
+        def loss(self, batch):
+            self.sizes.add(len(pickle.dumps(self.encoder[1])))
+            assert torch._dynamo.eval_frame._stance.stance == "default"
+            return super().loss(batch)
+
+    model = Saving()
+    model.sizes = set()
+    fit(model, GradCheck(modules=modules, every_n_steps=2), BatchMixing(), steps=10)
+    assert len(model.sizes) == 1
+
+
+def test_probes_work_under_lightnings_profiler(tmp_path):
+    check = GradCheck()
+    fit(with_activation(Apply(Cube.apply, 2)), check, steps=2, profiler=AdvancedProfiler(tmp_path, "profile"))
+    assert only(check.findings).code == "wrong-gradient"
+
+
+@pytest.mark.parametrize("kind", [GradCheck, BatchMixing])
+def test_large_tensors_and_arrays_of_a_model_are_not_copied(kind):
+    class Hoarding(Classifier):
+        def forward(self, x):
+            return super().forward(x + self.images[3][0, 0])
+
+    model = Hoarding()
+    # Any copy of these would take terabytes.
+    model.images = [torch.zeros(()).expand(10**6, 10**6) for _ in range(9)]
+    model.store = np.broadcast_to(np.zeros(()), (10**6, 10**6))
+    check = watch(kind(), model, steps=3)
+    assert (check.findings, skipped(check)) == ([], "")
 
 
 def test_torchs_own_functions_are_left_out():
@@ -319,8 +400,7 @@ def test_by_default_a_compiled_model_stays_compiled():
     assert "compiled" in skipped(check)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 compiles it twice more")
-def test_a_compiled_helper_that_meets_the_hooks_is_compiled_at_most_once_more():
+def test_a_compiled_helper_is_not_compiled_again():
     graphs = []
     helper = torch.compile(
         lambda module, x: Cube.apply(module(x), 1), backend=lambda graph, _: graphs.append(graph) or graph.forward
@@ -331,7 +411,7 @@ def test_a_compiled_helper_that_meets_the_hooks_is_compiled_at_most_once_more():
             return self.head(Cube.apply(helper(self.encoder, x), 1))
 
     fit(Helped(), GradCheck(every_n_steps=2), BatchMixing(every_n_steps=2), steps=8)
-    assert len(graphs) in (1, 2)
+    assert len(graphs) == 1
 
 
 @pytest.mark.parametrize(("factor", "remark"), [(1, "passes too"), (1.02, "fails too")])

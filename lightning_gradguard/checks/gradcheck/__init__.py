@@ -17,7 +17,8 @@ class GradCheck(Check):
     """Compares backward passes with float64 finite differences, on a copy and at their real inputs.
 
     With no modules named it finds the custom ``autograd.Function`` classes and operators in the graph, and probes them
-    and the modules that call them. Each round also probes one other submodule. A compiled model is then skipped.
+    and the modules that call them. Each round also probes one other submodule. A compiled model is then skipped,
+    and so is code that is not plainly pure.
 
     A named module is probed in the first batch that calls it and then at the interval. A compiled model runs those
     batches uncompiled.

@@ -45,18 +45,23 @@ class WrongGradient(Rule):
     needs = Probes
     culprits: dict[str, str] = field(default_factory=dict)
     decided: bool = False
+    unprobed: str = ""
 
     def judge(self, batch: Probes) -> Iterator[Verdict]:
         for probe in batch.probes:
             subject, verdict = probe.result.subject, probe.result.verdict
             self.decided |= verdict != "inconclusive"
-            if verdict == "failed":
+            if probe.judgement.impure:
+                self.unprobed = self.unprobed or f"`{subject}` was {probe.result.reason}"
+            elif verdict == "failed":
                 self.culprits[subject] = probe.culprit
                 yield self._symptom(probe, certain=batch.named or not probe.judgement.guess)
             elif verdict == "passed":
                 self.culprits.pop(subject, None)
         yield Unchanged(list(self.culprits.values()))
-        if not self.decided:
+        if self.unprobed and not self.reported:  # or a finding could not resolve
+            yield Undecided(self.unprobed)
+        elif not self.decided:
             yield Undecided(batch.obstacle or "no probe reached a verdict")
 
     def _symptom(self, probe: Probe, certain: bool) -> Symptom:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import contextmanager
+from types import FrameType
 
-import torch
 from torch import nn
 
-from lightning_gradguard.interruptions import tolerating
 from lightning_gradguard.probing import internals
 from lightning_gradguard.probing.calls import Call
+from lightning_gradguard.probing.watching import forward_code, watching_modules
 
 _MAX_CALLS = 32
 
@@ -21,25 +19,16 @@ _MAX_CALLS = 32
 def outermost_calls(modules: Mapping[str, nn.Module]) -> Iterator[dict[str, Call]]:
     """Fill a table with the first such call of each module. Its tensors are detached, not copied."""
     calls: dict[str, Call] = {}
-    running: list[nn.Module] = []
+    names = {id(module): name for name, module in modules.items()}
+    codes = {id(module): forward_code(module) for module in modules.values()}
 
-    def enter(name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if torch.compiler.is_compiling():
-            return
-        # A distributed strategy calls the root with `training_step` in place of its `forward`.
-        if module is not modules[name] or (not name and "forward" in vars(module)):
-            return
-        if not running and name not in calls and len(calls) < _MAX_CALLS:
-            with tolerating(), internals.unobserved():  # the user's forward must go on
-                calls[name] = Call(module, args, kwargs).with_tensors(lambda tensor, _: tensor.detach())
-        running.append(module)
+    def note(call: Call, frame: FrameType) -> None:
+        # Told by their code, since a distributed strategy calls the root with `training_step` as its `forward`.
+        around = (codes.get(id(module)) is code for code, (module, _, _) in internals.module_calls(frame.f_back))
+        name = names[id(call.target)]
+        if name not in calls and len(calls) < _MAX_CALLS and not any(around):
+            with internals.unobserved():
+                calls[name] = call.with_tensors(lambda tensor, _: tensor.detach())
 
-    def leave(module: nn.Module, *_: object) -> None:
-        if not torch.compiler.is_compiling() and running and running[-1] is module:
-            running.pop()
-
-    with ExitStack() as hooks:
-        for name, module in modules.items():
-            hooks.enter_context(module.register_forward_pre_hook(functools.partial(enter, name), with_kwargs=True))
-            hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+    with watching_modules(modules.values(), note):
         yield calls

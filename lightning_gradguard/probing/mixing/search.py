@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 
 from torch import nn
 
-from lightning_gradguard.interruptions import tolerating
 from lightning_gradguard.probing.calls import Call
-from lightning_gradguard.probing.capture import hookable
-from lightning_gradguard.probing.limits import Budget, OverBudget
+from lightning_gradguard.probing.capture import watchable
+from lightning_gradguard.probing.limits import Budget, NotPure, OverBudget
 from lightning_gradguard.probing.mixing.blame import Leak, first_leak
 from lightning_gradguard.probing.mixing.outermost import outermost_calls
 from lightning_gradguard.probing.mixing.trials import Axis, Spread, Trial, axes_of, evaluate, resized, whole
@@ -34,6 +33,7 @@ def search(name: str, call: Call, counts: Sequence[int], budget: Budget) -> Iter
 
     Raises:
         OverBudget: If a limit is reached.
+        NotPure: If the module is not plainly pure.
     """
     suspects: list[Trial] = []
     undecided: list[Trial] = []
@@ -86,7 +86,7 @@ def _parts(call: Call, budget: Budget) -> dict[str, Call]:
 
     @contextmanager
     def around(target: nn.Module) -> Iterator[None]:
-        with outermost_calls(hookable({name: module for name, module in target.named_modules() if name})) as calls:
+        with outermost_calls(watchable({name: module for name, module in target.named_modules() if name})) as calls:
             yield
         parts.update(calls)
 
@@ -95,9 +95,15 @@ def _parts(call: Call, budget: Budget) -> dict[str, Call]:
     return parts
 
 
-def _tolerating() -> AbstractContextManager[None]:
-    """A guess at the axis may be wrong, and a copy may not run. Only a limit ends the search."""
-    return tolerating(but=OverBudget)
+@contextmanager
+def _tolerating() -> Iterator[None]:
+    """A guess at the axis may be wrong, and a copy may not run. Only a limit or a refusal ends the search."""
+    try:
+        yield
+    except (OverBudget, NotPure):
+        raise
+    except Exception:
+        return
 
 
 def _joined(outer: str, inner: str) -> str:

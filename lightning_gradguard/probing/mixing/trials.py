@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,14 +13,16 @@ from torch import Tensor, nn
 
 from lightning_gradguard.probing import internals
 from lightning_gradguard.probing.calls import Call
-from lightning_gradguard.probing.copying import Copier, Path, tensors_in
+from lightning_gradguard.probing.confinement import Confined
+from lightning_gradguard.probing.copying import DataCopier, Path, tensors_in
 from lightning_gradguard.probing.experiment import Surroundings
 from lightning_gradguard.probing.limits import Budget, Inconclusive
 from lightning_gradguard.probing.sandbox import sandbox
 
 _LEAK = 1e-4  # of the largest change
 _ROUNDING_MARGIN = 16
-_MAX_COPIED = 1_000_000
+# In elements. Beyond these, a copy on the CPU reads the original's tensors, and is stopped if it would write to one.
+_SMALL, _MAX_COPIED = 65_536, 8_000_000
 
 
 class Spread(enum.Enum):
@@ -95,8 +97,8 @@ def resized(call: Call, axis: Axis, samples: int) -> Trial:
 def whole(call: Call, axis: Axis) -> Trial:
     """A trial for a module that insists on its batch size."""
     first = next(each for each in tensors_in((call.args, call.kwargs)) if axis.size in each.shape[:2])
-    swapped = first.clone()
-    swapped.select(axis.position, 1).copy_(first.select(axis.position, 0))
+    swapped = first.to("cpu", copy=True)
+    swapped.select(axis.position, 1).copy_(swapped.select(axis.position, 0))
     return Trial(call, call.with_tensors(lambda tensor, _: swapped if tensor is first else tensor), axis.size, 1)
 
 
@@ -104,19 +106,26 @@ def evaluate(call: Call, budget: Budget, surroundings: Surroundings = nullcontex
     """The dense outputs of a copy in eval mode. The copy reads the original's weights, so it takes little memory."""
     assert isinstance(call.target, nn.Module)
     # What autocast made narrow has to meet the weights without it.
-    single = any(weight.dtype is torch.float32 for weight in call.target.parameters())
+    single = any(weight.dtype is torch.float32 for weight in nn.Module.parameters(call.target))
+    inputs = {id(tensor) for tensor in tensors_in((call.args, call.kwargs))}
+    room = _MAX_COPIED
 
     def convert(tensor: Tensor, path: Path) -> Tensor:
+        nonlocal room
         if nn.parameter.is_lazy(tensor) or internals.is_wrapper_tensor(tensor):
             raise Inconclusive(f"`{'.'.join(path)}` is a `{type(tensor).__name__}`, which cannot be copied")
-        if isinstance(tensor, nn.Parameter):
-            return nn.Parameter(tensor.data, requires_grad=False)
-        return tensor.data if tensor.numel() > _MAX_COPIED else tensor.data.clone()
+        twin, is_weight, size = budget.on_cpu(tensor), isinstance(tensor, nn.Parameter), tensor.numel()
+        if single and id(tensor) in inputs and tensor.dtype in (torch.float16, torch.bfloat16):
+            return twin.float()
+        # BatchNorm writes to its vectors without declaring it, so those get more room.
+        is_vector = tensor.ndim <= 1 and size <= min(_SMALL, room + _MAX_COPIED)
+        if is_vector or size <= (min(room, _SMALL) if is_weight else room):
+            twin, room = twin.clone(), room - size
+        with internals.unobserved():
+            return nn.Parameter(twin, requires_grad=False) if is_weight else twin
 
-    with sandbox(budget, widen=False), torch.no_grad():
-        if single:
-            call = call.with_tensors(lambda x, _: x.float() if x.dtype in (torch.float16, torch.bfloat16) else x)
-        target, args, kwargs = Copier(convert, budget).copy((call.target, call.args, call.kwargs))
+    with closing(Confined(convert, budget, _MAX_COPIED)) as copier, sandbox(budget, widen=False), torch.no_grad():
+        target, args, kwargs = copier.copy((call.target, call.args, call.kwargs))
         for module in target.modules():
             module.training = False
         with surroundings(target):
@@ -134,9 +143,10 @@ def _select(call: Call, axis: Axis, picks: list[int]) -> Call:
         if not positions:
             return tensor
         position = axis.position if axis.position in positions else positions[0]
-        return tensor.index_select(position, torch.tensor(picks, device=tensor.device))
+        # Only real samples are read on the device: one bad index there would end the run.
+        return torch.stack([tensor.select(position, pick).cpu() for pick in picks], position)
 
-    copier = Copier(select_tensor)
+    copier = DataCopier(select_tensor)
 
     def select(value: Any) -> Any:
         if isinstance(value, list) and len(value) == axis.size and not tensors_in(value):  # such as lengths
