@@ -8,7 +8,7 @@ import torch
 from kit import Classifier, fit
 from lightning.pytorch.loggers import Logger
 
-from lightning_gradguard import Check, GradGuard
+from lightning_gradguard import Check, GradCheck, GradGuard
 
 
 def give_up(*_):
@@ -67,6 +67,7 @@ def test_it_ends_the_run_and_is_no_finding(place):
     guard, model = GradGuard(extra_checks=[InCheck()] * (place == "check")), Classifier()
     if place == "probe":
         model.head = InProbe(model.head.in_features, model.head.out_features)
+        guard = GradGuard(gradcheck=GradCheck(modules="head"))  # unnamed, the copy is stopped before the signal
     with pytest.raises(TimeoutError, match="out of time"):
         fit(model, guard, steps=8, logger=InLogger() if place == "logger" else False)
     assert not [finding for finding in guard.findings if finding.severity != "info"]
