@@ -55,14 +55,19 @@ def traced_leak(trace: Trace, samples: Sequence[int]) -> Leak | None:
         step = steps[value] = _step(value, [steps[source] for source in value.inputs])
         if step.kind == "statistic" and (value in kept or not value.smooth):
             step.kind = None
-    batch = [step for value, step in steps.items() if not value.name and value.flow & BATCH]
+    batch = [step for value, step in steps.items() if not value.name and value.flow & BATCH and step.shape]
+    if samples and batch and not any(count in step.shape[:2] for count in samples for step in batch):
+        # They were counted in another batch.
+        samples = [size for size in batch[0].shape[:2] if size > 1 and all(size in step.shape[:2] for step in batch)]
     guesses = [(count, at) for at in (0, 1) for count in samples if any(_holds(step, count, at) for step in batch)]
     readings = [follow(steps.values(), _starts(batch, *guess), guess[0]) for guess in guesses]
     # A second axis may have that length by chance, so it only clears, unless nothing else can hold the samples.
     if not readings or max(readings, key=lambda reading: reading.merit) is not readings[0]:
         return None
     count, position = guesses[0]
-    if position and not all(_holds(step, count, 1) and step.shape[0] % count for step in batch if step.shape[1:]):
+    if position and not all(
+        step.shape == (count,) or (_holds(step, count, 1) and step.shape[0] % count) for step in batch
+    ):
         return None
     mistakes = {step: kind for kind, step in readings[0].mistakes}
     leaks = [Leak.at(value, mistakes[step]) for value, step in steps.items() if step in mistakes]
