@@ -32,14 +32,16 @@ class Operation:
         shape: That of its first result.
         inputs: One for each tensor that it took; None for one without a gradient.
         parameter: The name of a leaf that the model is known to have.
-        dim: The axis along which it works, if it has a single one.
+        dims: The axes along which it works: those that it swaps, their new order, a recurrent layer's time.
+        later_results: The shape of each input that is not the first result of its operation, by its position.
     """
 
     name: str
     shape: tuple[int, ...] = ()
     inputs: list[Operation | None] = field(default_factory=list)
     parameter: str = ""
-    dim: int | None = None
+    dims: tuple[int, ...] = ()
+    later_results: dict[int, tuple[int, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -129,10 +131,25 @@ def _parts(operation: Operation) -> list[Operation]:
 
 
 def _operation(node: Any, names: Mapping[int, str]) -> Operation:
-    results = node._input_metadata
-    shape = () if not results or results[0].is_nested_tensor else tuple(results[0].shape)
+    shape = _shape(node, 0)
     if (leaf := getattr(node, "variable", None)) is not None and not node.next_functions:
         return Operation("Parameter" if isinstance(leaf, nn.Parameter) else "Leaf", shape, [], names.get(id(leaf), ""))
-    dim = getattr(node, "_saved_dim", None)
-    dim = dim[0] if isinstance(dim, tuple) and len(dim) == 1 else dim
-    return Operation(_SUFFIX.sub("", type(node).__name__), shape, dim=signed(dim) if isinstance(dim, int) else None)
+    name = _SUFFIX.sub("", type(node).__name__)
+    later = {at: _shape(source, result) for at, (source, result) in enumerate(node.next_functions) if result}
+    return Operation(name, shape, dims=_dims(node, name), later_results=later)
+
+
+def _shape(node: Any, result: int) -> tuple[int, ...]:
+    results = node._input_metadata
+    return () if not results or results[result].is_nested_tensor else tuple(results[result].shape)
+
+
+def _dims(node: Any, name: str) -> tuple[int, ...]:
+    if hasattr(node, "_saved_batch_first"):
+        # oneDNN's layer is given an input that is already transposed.
+        return (int(node._saved_batch_first and name != "MkldnnRnnLayer"),)
+    if hasattr(node, "_saved_normalized_shape"):
+        return tuple(range(-len(node._saved_normalized_shape), 0))
+    saved = [getattr(node, f"_saved_{key}", None) for key in ("dim", "dims", "dim0", "dim1")]
+    dims = (dim for each in saved for dim in (each if isinstance(each, tuple) else [each]))
+    return tuple(signed(dim) for dim in dims if isinstance(dim, int))

@@ -85,6 +85,8 @@ def _starts(batch: Sequence[Step], count: int, position: int) -> dict[Step, Axis
 
 def _step(value: Value, inputs: list[Step]) -> Step:
     name, lost = value.name.removesuffix("_"), Step("index", value.shape, inputs)
+    if value.unseen and len(set(value.shape)) < len(value.shape):  # it may have swapped two axes
+        return lost
     if value.options is None or not inputs:  # a number, a Function's result, or memory written through another tensor
         return Step("copy", value.shape, inputs[:1]) if inputs and inputs[0].shape == value.shape else lost
     step = Step(_RENAMED.get(name, name), value.shape, inputs, _dims(name, value), KINDS.get(name))

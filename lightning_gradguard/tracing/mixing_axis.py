@@ -191,12 +191,16 @@ def _moved(step: Step, index: int, position: int) -> int | None:
         return None if position or index else 0
     if name in _APPENDS:
         return None if index else position
-    if name == "getitem" and added >= 0 and 1 in after and before.count(before[position]) > 1:
-        return None  # a trace does not show where the index adds an axis and where it drops one
-    if added >= 0:
+    if added >= 0 and name != "getitem":
         return position + added
-    if len(dims) == -added:
+    if 0 < len(dims) == -added:
         return None if position in dims else position - sum(dim < position for dim in dims)
-    ways = [kept for kept in combinations(range(rank), len(after)) if tuple(before[at] for at in kept) == after]
-    places = {kept.index(position) if position in kept else None for kept in ways}
-    return places.pop() if len(places) == 1 else None
+    # Only the shapes tell which axes are left.
+    wide = [at for at, size in enumerate(after) if size != 1]
+    ways = [
+        kept
+        for kept in combinations(range(rank), len(wide))
+        if [before[at] for at in kept] == [after[at] for at in wide]
+    ]
+    places = {wide[kept.index(position)] if position in kept else None for kept in ways}
+    return places.pop() if len(places) == 1 else None if places or added else position

@@ -1,13 +1,20 @@
 import lightning as L
 import pytest
 import torch
-from kit import Classifier, fingerprint, loader, marked_line, only, skipped, watch
+from kit import Classifier, fingerprint, loader, marked_line, only, skipped, status_of, watch
 from kit import fit as train
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_gradguard.checks.batch_mixing import BatchMixing
+from lightning_gradguard.checks.batch_mixing.mixing_in_copy import MixingInCopy
+from lightning_gradguard.checks.batch_mixing.mixing_in_trace import MixingInTrace
+from lightning_gradguard.evidence.graph import Graphs, LossGraph, Operation
+from lightning_gradguard.evidence.mixing import MixingTrials
+from lightning_gradguard.evidence.model import Model
+from lightning_gradguard.evidence.traces import Suspicion, Traces
+from lightning_gradguard.signals import TooEarly, Unchanged, Undecided
 
 BATCH = 16
 
@@ -88,6 +95,105 @@ def test_a_mistake_is_one_warning_with_its_module_and_line(encoder, subject, adv
     assert (finding.code, finding.severity, finding.subjects) == ("batch-mixing", "warning", (subject,))
     assert finding.location.line == marked_line(encoder)
     assert advice in finding.hint
+
+
+class Scored(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 16)
+
+    def forward(self, x):
+        states = super().forward(x)
+        return (states[..., :1].softmax(0) * states).sum(1)  # here
+
+
+IN_THE_GRAPH = [
+    (Viewed, "encoder"),
+    (ViewedAtAFixedSize, "encoder"),
+    (Unflattened, "encoder"),
+    (Scored, "encoder"),
+    (Recurrent, "encoder.layer"),
+    (Attending, "encoder.layer.self_attn"),
+]
+
+
+class Inline(Classifier):
+    """Runs the encoder's code in its step, where no copy is taken of it, and counts the steps under a mode."""
+
+    def __init__(self, encoder):
+        super().__init__()
+        self.encoder, self.traced = encoder, 0
+
+    def training_step(self, batch, batch_idx):
+        self.traced += torch._C._len_torch_function_stack()
+        return F.cross_entropy(self.head(self.encoder.forward(batch[0])), batch[1])
+
+
+@pytest.mark.parametrize("encoder", [Viewed, ViewedAtAFixedSize, Unflattened, Scored])
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_a_mistake_in_the_step_itself_is_found_by_one_trace(encoder, precision):
+    model = Inline(encoder())
+    finding = only(watch(BatchMixing(), model, steps=60, data=sequences(), precision=precision).findings)
+    assert (finding.severity, finding.location.line, model.traced) == ("warning", marked_line(encoder), 1)
+    assert (finding.subjects, finding.resolved_step, "traced step" in finding.notes[0]) == ((), None, True)
+
+
+@pytest.mark.parametrize(("encoder", "subject"), IN_THE_GRAPH)
+def test_a_mistake_is_found_where_no_copy_may_run(encoder, subject, tmp_path):
+    class Noting(encoder):
+        def forward(self, x):
+            with open(tmp_path / "calls", "a") as file:
+                file.write(".")
+            return super().forward(x)
+
+    finding = only(watch(BatchMixing(), around(Noting()), steps=20, data=sequences()).findings)
+    assert (finding.subjects, finding.location.line) == ((subject,), marked_line(encoder))
+    assert ("traced step" in finding.notes[0], len((tmp_path / "calls").read_text())) == (True, 20)
+
+
+@pytest.mark.parametrize(("encoder", "subject"), IN_THE_GRAPH)
+def test_what_the_copy_and_the_trace_both_see_is_one_finding(encoder, subject):
+    finding = only(watch(BatchMixing(), around(encoder()), steps=20, data=sequences()).findings)
+    assert (finding.subjects, finding.resolved_step) == ((subject,), None)
+
+
+def test_a_healthy_step_is_never_traced():
+    model = Inline(TimeFirst())
+    check = watch(BatchMixing(max_seconds=1e-9), model, steps=20, data=sequences())
+    assert (check.findings, model.traced) == ([], 0)
+    assert skipped(check).endswith("the graph was read instead")
+
+
+def test_one_step_is_too_few_to_pass():
+    assert status_of(watch(BatchMixing(), Classifier(), steps=1)).outcome == "too few steps"
+
+
+def softmax_between_layers(dim, samples=(BATCH,)):
+    weight = Operation("Parameter", (BATCH, BATCH))
+    first = Operation("Mm", (BATCH, BATCH), [None, weight])
+    softmax = Operation("Softmax", (BATCH, BATCH), [first], dims=(dim,))
+    second = Operation("Mm", (BATCH, BATCH), [softmax, weight])
+    return Graphs([LossGraph(0, [Operation("Sum", (), [second]), second, softmax, first, weight], samples=samples)])
+
+
+def test_a_sign_asks_for_a_trace_and_does_not_pass_without_one():
+    said = list(MixingInTrace().judge(softmax_between_layers(0), Traces(), None, None))
+    assert list(map(type, said)) == [Unchanged, Suspicion, Undecided]
+
+
+@pytest.mark.parametrize("graphs", [softmax_between_layers(-1), softmax_between_layers(0, samples=())])
+def test_another_axis_or_a_single_sample_is_no_sign(graphs):
+    assert list(MixingInTrace().judge(graphs, Traces(), None, None)) == []
+
+
+def test_copies_of_only_some_modules_do_not_pass():
+    rule = MixingInCopy()
+
+    def doubts(trials):
+        return [each for each in rule.judge(trials, None, Model()) if not isinstance(each, Unchanged)]
+
+    assert doubts(None) == [TooEarly(1, 2)]
+    assert doubts(MixingTrials(["head"], obstacle="why")) == doubts(None) == [Undecided("why")]
+    assert doubts(MixingTrials(["encoder", "head"])) == doubts(MixingTrials(obstacle="why")) == []
 
 
 @pytest.mark.parametrize("options", [{"precision": "bf16-mixed"}, {"data": 2}])

@@ -15,8 +15,8 @@ class BatchMixing(Check):
     """Changes one sample's input, on a copy in eval mode, and names the line through which the others' outputs change.
 
     A reshape, a softmax or a sequence layer across the batch is a warning, and a statistic of the batch is ``info``.
-    BatchNorm, similarities between samples and time-first models are no finding. Compiled and sharded models are
-    skipped.
+    BatchNorm, similarities between samples and time-first models are no finding. Code that may not be copied, and
+    ``training_step`` itself, are judged from the graph and one traced step. Compiled and sharded models are skipped.
 
     Args:
         every_n_steps: How often to look, besides the second and the 101st batch. An interval of 1,000 or more is

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 from lightning_gradguard.checks.batch_mixing.wording import symptom_of
 from lightning_gradguard.common import names
-from lightning_gradguard.engine.rule import Rule, Verdict
+from lightning_gradguard.engine.rule import Rule, Verdict, unsaved
+from lightning_gradguard.evidence.graph import Graphs
 from lightning_gradguard.evidence.mixing import MixingTrials
 from lightning_gradguard.evidence.model import Model
-from lightning_gradguard.signals import Unchanged, Undecided
+from lightning_gradguard.signals import TooEarly, Unchanged, Undecided
 
 
 class MixingInCopy(Rule):
@@ -32,11 +33,20 @@ class MixingInCopy(Rule):
     """
 
     code = "batch-mixing"
-    needs = (MixingTrials, Model)
+    needs = (MixingTrials | None, Graphs | None, Model)
     decided: bool = False
+    obstacle: str = unsaved(str)
+    graph_read: bool = unsaved(bool)
 
-    def judge(self, trials: MixingTrials, model: Model) -> Iterator[Verdict]:
-        self.decided |= bool(trials.judged)
+    def judge(self, trials: MixingTrials | None, graphs: Graphs | None, model: Model) -> Iterator[Verdict]:
+        self.graph_read |= graphs is not None and any(graph.samples for graph in graphs.fresh)
+        trials = trials or MixingTrials(obstacle=self.obstacle)
+        self.decided |= bool(trials.judged) and not trials.obstacle
+        self.obstacle = trials.obstacle
         yield from (symptom_of(leak, model.classes) for leak in trials.leaks if leak.kind != "deliberate")
         retried = [name for name in self.reported if any(names.is_within(name, module) for module in trials.judged)]
-        yield Unchanged(list(self.reported.difference(retried))) if self.decided else Undecided(trials.obstacle)
+        yield Unchanged(list(self.reported.difference(retried)))
+        # The graph shows nothing of what is done to the data alone, so it is no reason to pass.
+        if not self.decided:
+            reason = self.obstacle + "; the graph was read instead" * self.graph_read
+            yield Undecided(reason) if self.obstacle else TooEarly(1, 2)

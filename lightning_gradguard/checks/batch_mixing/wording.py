@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from lightning_gradguard.probing.mixing.blame import Leak
 from lightning_gradguard.signals import Symptom
 from lightning_gradguard.source.frames import user_frame
 from lightning_gradguard.source.locate import locate_frame, locate_stack
 from lightning_gradguard.source.search import definition_of
+from lightning_gradguard.tracing.mixing import Leak
 
+_COPIED = "on a copy in eval mode, replacing one sample changed the outputs of others"
+_TRACED = "in a traced step, the batch axis was followed from the batch to this operation"
 _LABELS_AND_HINTS = {
     "reshape": (
         "`{}` deals one sample's values out to others",
@@ -24,18 +26,20 @@ _LABELS_AND_HINTS = {
 }
 
 
-def symptom_of(leak: Leak, classes: Mapping[str, type]) -> Symptom:
+def symptom_of(leak: Leak, classes: Mapping[str, type], traced: bool = False) -> Symptom:
     label, hint = _LABELS_AND_HINTS[leak.kind]
     own = user_frame(leak.stack)
+    function = leak.stack[0].code.co_name if traced and leak.stack else "forward"
+    place = "{subjects}" if leak.module else f"`{function}`"
     return Symptom(
         code="batch-mixing",
         severity="info" if leak.kind == "statistic" else "warning",
-        message=f"in {'{subjects}' if leak.module else '`forward`'}, one sample's output depends on the other samples",
+        message=f"in {place}, one sample's output depends on the other samples",
         subjects=[leak.module] if leak.module else [],
         # One of torch's layers that the step calls directly has no line of its own but where it is built.
         location=locate_stack(leak.stack) or definition_of(leak.module, classes),
         call=locate_frame(own) if own is not None and own is not leak.stack[0] else None,
         label=label.format(leak.operation),
-        notes=["on a copy in eval mode, replacing one sample changed the outputs of others"],
+        notes=[_TRACED if traced else _COPIED],
         hint=hint,
     )
