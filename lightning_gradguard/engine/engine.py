@@ -35,7 +35,6 @@ from lightning_gradguard.evidence.probes import Probes
 from lightning_gradguard.evidence.window import Window
 from lightning_gradguard.findings import CheckStatus
 from lightning_gradguard.tracing.origins import Origins
-from lightning_gradguard.tracing.selftest import why_tracing_fails
 
 _ITSELF = "GradGuard"
 
@@ -71,7 +70,7 @@ class Engine:
         self._started = self._ended = self._finished = False
         self._lost_at: int | None = None
         self._origins, self._setting_up, self._listening = Origins(), ExitStack(), ExitStack()
-        if options.trace and not why_tracing_fails():
+        if options.trace:
             self._setting_up.enter_context(self._origins.watching())
 
     def begin_batch(self, step: int, accumulating: bool, data: Any, index: int) -> None:
@@ -159,14 +158,13 @@ class Engine:
         host, options, missing = self.host, self._options, self._judge.missing
         module, setup, skip_step = host.module(), host.setup(), self._requests.skip_step
         assert module is not None
-        untraceable = "the model is sharded" if setup.sharded else options.trace and why_tracing_fails()
-        self._planner.can_trace = options.trace and not (untraceable or setup.unreadable)
+        self._planner.can_trace = options.trace and not (setup.sharded or setup.unreadable)
         if setup.unreadable:
             lost = {kind for kinds in FROM_READER.values() for kind in kinds} - {Losses, Optimizers}
             missing.update(dict.fromkeys(lost, setup.unreadable))
             self._failures.notices.append(skipped("gradients", f"only the loss is checked: {setup.unreadable}"))
-        elif options.trace and untraceable:
-            self._failures.notices.append(untraced(untraceable))
+        elif options.trace and setup.sharded:
+            self._failures.notices.append(untraced("the model is sharded"))
         if reason := "the model is sharded" * setup.sharded or setup.clears_gradients:
             missing.setdefault(Leftovers, reason)
         drops = skip_step is not None and (skip_step or self._action.ends_on("non-finite"))

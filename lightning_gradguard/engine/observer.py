@@ -217,13 +217,13 @@ class Observer:
         trace = self._readers.traces.take()
         if trace is None:
             return
+        self._planner.can_trace = trace.error is None and "tracer" not in self._failures.failed
         if isinstance(trace.error, OverflowError):
             self._failures.notices.append(untraced(trace.error))
         elif trace.error is not None:
             self._failures.fail("tracer", trace.error)
-        else:
+        elif self._planner.can_trace:
             self._planner.traced(trace)
-        self._planner.can_trace = trace.error is None
 
     def _end_round(self, task: Task) -> None:
         reader, timing, began = self._readers.rounds[task], self._planner.timings[task], time.process_time()

@@ -33,7 +33,6 @@ from lightning_gradguard.tracing.mode import recording
 from lightning_gradguard.tracing.nonfinite import find_birth
 from lightning_gradguard.tracing.record import Trace
 from lightning_gradguard.tracing.recorder import Recorder
-from lightning_gradguard.tracing.selftest import why_tracing_fails
 
 
 def judge_one_pass(
@@ -71,11 +70,7 @@ def _run(model: nn.Module, closure: Callable[[], Tensor]) -> tuple[Trace, Parame
         undo.enter_context(eager())
         preserve_buffers(model, undo)
         set_gradients_aside(table.tensors, undo)
-        with ExitStack() as tracing:
-            if obstacle := why_tracing_fails():
-                recorder.trace.error = RuntimeError(obstacle)
-            else:
-                tracing.enter_context(recording(recorder))
+        with recording(recorder):
             loss = closure()
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__

@@ -7,11 +7,9 @@ import pytest
 import torch
 from kit import Classifier, alerts, classification, fingerprint, fit, marked_line, only, watch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_gradguard import GradGuard, MissingGradients, explain
-from lightning_gradguard.tracing.selftest import why_tracing_fails
+from lightning_gradguard import GradGuard, MissingGradients
 
 
 def installed(module):
@@ -108,30 +106,6 @@ def test_trace_false_installs_nothing_and_gives_no_line():
     fit(module, guard, seen)
     assert seen.during == [clean[:2]] * 60
     assert only(alerts(guard)).location is None
-
-
-class SwallowsDetach(TorchFunctionMode):
-    """Under it the self-test's example gives another result than it should."""
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        return args[0] if func is torch.Tensor.detach else func(*args, **(kwargs or {}))
-
-
-def test_a_failed_self_test_skips_tracing():
-    why_tracing_fails.cache_clear()
-    try:
-        with SwallowsDetach():
-            assert why_tracing_fails()
-        module, seen, guard = Cut(), Snapshots(), GradGuard()
-        clean = installed(module)
-        fit(module, guard, seen)
-        explained = explain(module, lambda: module(torch.ones(2, 8)).sum())
-    finally:
-        why_tracing_fails.cache_clear()
-    assert seen.during == [clean[:2]] * 60
-    for findings in (guard.findings, explained):
-        assert any(f.code == "check-skipped" and "a test trace" in f.message for f in findings)
-        assert only([f for f in findings if f.code == "no-gradient"]).location is None
 
 
 def test_another_thread_is_not_traced():
