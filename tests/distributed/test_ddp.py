@@ -153,7 +153,8 @@ def test_functions_that_communicate_are_not_probed(modules):
     for rank in succeed(with_and_without, Communicating, {"gradcheck": GradCheck(modules=modules)}, {}):
         findings, probes = rank.value
         assert findings == []
-        refused = [probe for probe in probes if "communicates with other ranks" in probe.reason]
+        reason = "communicates with other ranks" if modules else "not probed, since it uses `torch.distributed"
+        refused = [probe for probe in probes if reason in probe.reason]
         assert len(refused) >= 2
         assert {probe.verdict for probe in refused} == {"inconclusive"}
 
