@@ -1,6 +1,6 @@
 import torch
 
-from lightning_gradguard.common.eager import eager
+from lightning_gradguard.tracing.eager import eager
 
 
 def test_blocks_that_end_in_the_order_they_began_leave_the_stance_as_it_was():

@@ -14,7 +14,6 @@ from torch.autograd import Function
 from torchmetrics import Metric
 
 from lightning_gradguard.common import names, settings
-from lightning_gradguard.common.eager import eager
 from lightning_gradguard.evidence.model import is_compiled, modules_of
 from lightning_gradguard.evidence.rounds import RoundReader, Turn
 from lightning_gradguard.findings import ProbeResult
@@ -28,6 +27,7 @@ from lightning_gradguard.probing.limits import Budget
 from lightning_gradguard.probing.verdicts import Judgement
 from lightning_gradguard.probing.watching import watching_functions
 from lightning_gradguard.source.frames import is_users_class, origin_of
+from lightning_gradguard.tracing.eager import eager
 from lightning_gradguard.tracing.operations import tensors_of_batch
 
 # A round's graphs are read for two batches and its calls awaited for a few more, since losses may alternate.

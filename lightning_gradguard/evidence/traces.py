@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_gradguard.common.eager import eager
 from lightning_gradguard.evidence.parameters import ParameterTable
+from lightning_gradguard.tracing.eager import eager
 from lightning_gradguard.tracing.mode import recording
 from lightning_gradguard.tracing.operations import tensors_of_batch
 from lightning_gradguard.tracing.record import Trace

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_gradguard.common.eager import eager
 from lightning_gradguard.engine.diagnosis import Diagnosis
 from lightning_gradguard.engine.failures import untraced
 from lightning_gradguard.engine.ignore import Entry, IgnoreList
@@ -28,6 +27,7 @@ from lightning_gradguard.evidence.traces import Traces
 from lightning_gradguard.findings import Finding
 from lightning_gradguard.hosts.snapshot import preserve_buffers, set_gradients_aside
 from lightning_gradguard.probing.randomness import preserved_randomness
+from lightning_gradguard.tracing.eager import eager
 from lightning_gradguard.tracing.graph import leaves_of
 from lightning_gradguard.tracing.mode import recording
 from lightning_gradguard.tracing.nonfinite import find_birth

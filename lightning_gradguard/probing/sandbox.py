@@ -12,14 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gradguard.common.eager import eager, overlapping
 from lightning_gradguard.common.failures import deferred_signals
+from lightning_gradguard.common.overlapping import overlapping
 from lightning_gradguard.probing import internals
 from lightning_gradguard.probing.copying import operands_in
 from lightning_gradguard.probing.limits import Budget, Inconclusive, NotPure
 from lightning_gradguard.probing.precision import widened
 from lightning_gradguard.probing.randomness import preserved_randomness, seeded_globally, seeded_like
 from lightning_gradguard.probing.result_sizes import result_exceeds
+from lightning_gradguard.tracing.eager import eager
 
 _COMMUNICATING_NAMESPACES = ("c10d", "_c10d", "_dtensor", "symm_mem")
 _CPU, _META = torch.device("cpu"), torch.device("meta")

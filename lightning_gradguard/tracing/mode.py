@@ -130,9 +130,6 @@ class _Mode(TorchFunctionMode):
         The compiler would compile the mode and the patches into it, and compile it again once they are gone.
         """
         call = self._compiled
-        if call is None and compiler is None and is_called_by_operator(switching):
-            # A trace may force eager mode, in which `torch.cond` gives no gradient to what its branches close over.
-            compiler = switching.f_locals.get("callback")
         if call is None and compiler is not None:
             recording = self in _current_modes()
             site = self._site_of(switching.f_back) if recording else None

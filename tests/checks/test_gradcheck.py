@@ -450,3 +450,19 @@ def test_a_name_that_matches_nothing_raises_before_the_first_step():
 def test_a_bad_setting_raises_at_once(name, value):
     with pytest.raises(ValueError, match=f"`{name}`"):
         GradCheck(**{name: value})
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 has no gradient for what a branch closes over")
+def test_a_batch_that_runs_uncompiled_leaves_torch_cond_as_it_is():
+    class Branching(Classifier):
+        def forward(self, x):
+            hidden = self.encoder(x)
+            return torch.cond(hidden.sum() > 0, lambda h: self.head(h), lambda h: self.head(-h), (hidden,))
+
+    def run(*callbacks):
+        L.seed_everything(0, verbose=False)
+        model = Branching()
+        model.spare = nn.Linear(2, 2)  # never called, so it is looked for in batches that run uncompiled
+        return fingerprint(fit(model, *callbacks, steps=3))
+
+    assert run(GradCheck(modules="spare")) == run()

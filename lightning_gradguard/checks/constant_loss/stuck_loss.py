@@ -76,7 +76,7 @@ class StuckLoss(Rule):
         ratios = np.zeros(0) if updates is None else updates.ratios[updates.applied > 0]
         if len(ratios) and np.isfinite(ratios).all():
             self.update_ratios = [*self.update_ratios[1 - _REMEMBERED_UPDATES :], float(np.median(ratios))]
-        yield from self._compare_with_chance(losses, traces, optimizers.step)
+        yield from self._compare_with_chance(losses, traces, optimizers)
         moving = updates is not None and bool(updates.moved.any()) and warming_up(optimizers)
         constant = None if moving else self._constant(losses)
         verdict = constant or self._flat(losses, optimizers, model)
@@ -92,8 +92,8 @@ class StuckLoss(Rule):
         unmoved = not history.keeps_progress(history.level, either_way=False)
         return bool(known.chance) and (known.close or unmoved) and not history.falling
 
-    def _compare_with_chance(self, losses: Losses, traces: Traces, step: int) -> Iterator[Suspicion]:
-        history = self.history
+    def _compare_with_chance(self, losses: Losses, traces: Traces, optimizers: Optimizers) -> Iterator[Suspicion]:
+        history, step = self.history, optimizers.step
         repeating = history.repeats >= max(_FEWEST_REPEATS, self.patience // 2)
         level = history.repeated if repeating else history.level
         if self.rest is not None and self.known is not None:
@@ -102,7 +102,8 @@ class StuckLoss(Rule):
             # A loss that is known to beat chance still does when it falls further.
             if risen or (change < -_NEW_LEVEL and self.known.chance):
                 self.rest = self.known = None
-        if self.rest is None and (repeating or history.at_rest) and level and not losses.monitor:
+        resting = repeating or (history.at_rest and not _reason_to_decline(optimizers, history))
+        if self.rest is None and resting and level and not losses.monitor:
             unmoved = not history.keeps_progress(level, either_way=False)
             suspect = losses.beats_chance is False or (unmoved and (repeating or losses.beats_chance is None))
             self.rest, self.known = (

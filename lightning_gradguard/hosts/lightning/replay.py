@@ -14,7 +14,6 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lightning_gradguard.common.eager import eager
 from lightning_gradguard.evidence.traces import Beginning
 from lightning_gradguard.evidence.unregistered import MODULE_INTERNALS
 from lightning_gradguard.hosts.snapshot import (
@@ -26,6 +25,7 @@ from lightning_gradguard.hosts.snapshot import (
 )
 from lightning_gradguard.probing.randomness import preserved_randomness
 from lightning_gradguard.probing.sandbox import NoCommunication
+from lightning_gradguard.tracing.eager import eager
 from lightning_gradguard.tracing.mode import Enough, recording
 from lightning_gradguard.tracing.recorder import Recorder
 

@@ -6,8 +6,6 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
-import torch
-
 
 def overlapping(change: Callable[[], AbstractContextManager[object]]) -> Callable[[], AbstractContextManager[None]]:
     """The first block to begin makes the change and the last to end undoes it, so none restores another's change."""
@@ -29,7 +27,3 @@ def overlapping(change: Callable[[], AbstractContextManager[object]]) -> Callabl
                     undo.close()
 
     return block
-
-
-eager = overlapping(lambda: torch.compiler.set_stance("force_eager"))
-"""``with eager():`` runs compiled code uncompiled, in every thread."""
