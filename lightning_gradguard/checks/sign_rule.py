@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator
+from typing import ClassVar
 
 from lightning_gradguard.engine.rule import Rule, Verdict, unsaved
 from lightning_gradguard.evidence.gradients import Gradients
 from lightning_gradguard.evidence.graph import Graphs, LossGraph
 from lightning_gradguard.evidence.optimizers import Optimizers
 from lightning_gradguard.evidence.traces import Suspicion, Traces
-from lightning_gradguard.signals import Symptom, Unchanged
+from lightning_gradguard.signals import Symptom, Unchanged, Undecided
 from lightning_gradguard.tracing.record import Trace
 
 # A model whose graph differs from batch to batch must not be traced for ever.
@@ -21,12 +22,15 @@ class SignRule(Rule):
     """Looks for a sign in the finished graph. Correct recipes show it too, so one trace gives the verdict.
 
     Attributes:
+        suspected: What the sign may mean, for the summary.
         wait: For how many steps after the sign the fault must last.
     """
 
     needs = (Graphs, Traces, Gradients, Optimizers)
+    suspected: ClassVar[str]
     signs: frozenset[Hashable] = unsaved(frozenset)
     since: int = unsaved(int)
+    traced: frozenset[Hashable] = unsaved(frozenset)
     harmless: set[Hashable] = unsaved(set)
     confirmed: frozenset[Hashable] = unsaved(frozenset)
 
@@ -60,12 +64,13 @@ class SignRule(Rule):
         if self.signs == self.confirmed:
             yield Unchanged()
         elif trace is None:
-            yield from (Unchanged(), suspicion)
+            unsettled = f"the graph shows a sign of {self.suspected}, and no step has been traced to settle it"
+            yield from (suspicion, Unchanged() if self.signs <= self.traced else Undecided(unsettled))
         elif symptoms := list(self.explain(trace, gradients)):
             self.confirmed = self.signs
             yield from symptoms
         elif self.since < _WARMED_UP and self.is_placeholder(trace):
-            self.since = _WARMED_UP
+            self.since, self.traced = _WARMED_UP, self.signs
             yield Suspicion(after=self.since + self.wait)
         else:
             self.harmless |= self.signs

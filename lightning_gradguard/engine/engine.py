@@ -26,6 +26,7 @@ from lightning_gradguard.engine.reports import Reports
 from lightning_gradguard.engine.results import Results
 from lightning_gradguard.engine.windows import close_window
 from lightning_gradguard.evidence import step_hooks
+from lightning_gradguard.evidence.graph import Graphs
 from lightning_gradguard.evidence.histograms import merged
 from lightning_gradguard.evidence.leftovers import Leftovers
 from lightning_gradguard.evidence.losses import Losses
@@ -165,8 +166,10 @@ class Engine:
             self._failures.notices.append(skipped("gradients", f"only the loss is checked: {setup.unreadable}"))
         elif options.trace and setup.sharded:
             self._failures.notices.append(untraced("the model is sharded"))
-        if reason := "the model is sharded" * setup.sharded or setup.clears_gradients:
-            missing.setdefault(Leftovers, reason)
+        if setup.sharded:
+            missing.update(dict.fromkeys((Graphs, Leftovers), "the model is sharded") | missing)
+        elif setup.clears_gradients:
+            missing.setdefault(Leftovers, setup.clears_gradients)
         drops = skip_step is not None and (skip_step or self._action.ends_on("non-finite"))
         model = Model(classes_of(module), host.manual, setup.planned_steps, host.world_size, drops)
         requests = self._requests if self._reports.takes_histograms else replace(self._requests, histograms=None)

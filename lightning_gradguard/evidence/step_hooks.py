@@ -8,13 +8,15 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+Function = TypeVar("Function")
 
 
 class StepListener(Protocol):
@@ -24,6 +26,8 @@ class StepListener(Protocol):
     def after_update(self, optimizer: Optimizer) -> None: ...
 
 
+# Under manual optimization the hooks run inside `training_step`, where Dynamo would compile them.
+_uncompiled: Callable[[Function], Function] = torch.compiler.disable
 _lock = threading.RLock()
 _installed = ExitStack()
 _listeners: tuple[tuple[int, weakref.ref[StepListener]], ...] = ()
@@ -36,9 +40,8 @@ def listening(listener: StepListener) -> Iterator[None]:
     entry = threading.get_ident(), weakref.ref(listener)
     with _lock:
         if not _listeners:
-            # Under manual optimization, optimizers step inside `training_step`, where Dynamo would trace the hooks.
-            _installed.enter_context(register_optimizer_step_pre_hook(torch.compiler.disable(_before)))
-            _installed.enter_context(register_optimizer_step_post_hook(torch.compiler.disable(_after)))
+            _installed.enter_context(register_optimizer_step_pre_hook(_before))
+            _installed.enter_context(register_optimizer_step_post_hook(_after))
         _listeners = (entry, *_listeners)
     try:
         yield
@@ -58,6 +61,7 @@ def _listener() -> StepListener | None:
     return None
 
 
+@_uncompiled
 def _before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     listener = _listener()
     if listener is None:
@@ -69,7 +73,7 @@ def _before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any])
     # The gradients are computed and clipped inside the closure.
     def observed_closure(*arguments: Any, **keywords: Any) -> Any:
         loss = closure(*arguments, **keywords)
-        listener.before_update(optimizer)
+        _after_closure(listener, optimizer)
         return loss
 
     if kwargs.get("closure") is closure:
@@ -77,6 +81,12 @@ def _before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any])
     return (args[0], observed_closure, *args[2:]), kwargs
 
 
+@_uncompiled
+def _after_closure(listener: StepListener, optimizer: Optimizer) -> None:
+    listener.before_update(optimizer)
+
+
+@_uncompiled
 def _after(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if (listener := _listener()) is not None:
         listener.after_update(optimizer)
@@ -88,11 +98,13 @@ def after_each_backward(
     """Be told when a backward pass that reaches any of the parameters has ended, and of its loss."""
     queued, thread = False, threading.get_ident()
 
+    @_uncompiled
     def finish() -> None:
         nonlocal queued
         queued = False
         callback(_running_loss(thread))
 
+    @_uncompiled
     def queue(_: Tensor) -> None:
         nonlocal queued
         if not queued:

@@ -215,3 +215,12 @@ def test_a_detached_term_that_is_added_after_a_warm_up_is_found():
             return super().loss(batch) + penalty
 
     assert only(alerts(watch(MissingGradients(), Model(), steps=150))).code == "detached-loss-term"
+
+
+def test_a_sign_that_no_trace_may_settle_is_no_all_clear(capsys):
+    class Model(Classifier):
+        def loss(self, batch):
+            return super().loss(batch) + self.head.weight.square().sum().item()
+
+    fit(Model(), GradGuard(trace=False))
+    assert "skipped (the graph shows a sign of a loss term without a gradient" in capsys.readouterr().err

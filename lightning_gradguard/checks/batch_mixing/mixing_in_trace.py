@@ -9,12 +9,11 @@ from typing_extensions import override
 from lightning_gradguard.checks.batch_mixing.sign import mixing_sign
 from lightning_gradguard.checks.batch_mixing.wording import symptom_of
 from lightning_gradguard.checks.sign_rule import SignRule
-from lightning_gradguard.engine.rule import Verdict, unsaved
+from lightning_gradguard.engine.rule import unsaved
 from lightning_gradguard.evidence.gradients import Gradients
-from lightning_gradguard.evidence.graph import Graphs, LossGraph
+from lightning_gradguard.evidence.graph import LossGraph
 from lightning_gradguard.evidence.optimizers import Optimizers
-from lightning_gradguard.evidence.traces import Suspicion, Traces
-from lightning_gradguard.signals import Symptom, Undecided
+from lightning_gradguard.signals import Symptom
 from lightning_gradguard.tracing.mixing import traced_leak
 from lightning_gradguard.tracing.record import Trace
 
@@ -37,6 +36,7 @@ class MixingInTrace(SignRule):
     """
 
     code = "batch-mixing"
+    suspected = "mixing"
     samples: Sequence[int] = unsaved(tuple)
 
     @override
@@ -49,10 +49,3 @@ class MixingInTrace(SignRule):
     def explain(self, trace: Trace, gradients: Gradients) -> Iterator[Symptom]:
         if leak := traced_leak(trace, self.samples):
             yield symptom_of(leak, trace.classes, traced=True)
-
-    @override
-    def judge(self, graphs: Graphs, traces: Traces, gradients: Gradients, optimizers: Optimizers) -> Iterator[Verdict]:
-        for verdict in super().judge(graphs, traces, gradients, optimizers):
-            yield verdict
-            if isinstance(verdict, Suspicion):
-                yield Undecided("the graph shows a sign of mixing, and no step has been traced to settle it")

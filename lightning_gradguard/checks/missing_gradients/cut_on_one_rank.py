@@ -19,6 +19,7 @@ class CutOnOneRank(SignRule):
     """With `find_unused_parameters`, a cut on some ranks is found although the others still give a gradient."""
 
     code = "no-gradient"
+    suspected = "a cut on this rank"
 
     def sign(self, graph: LossGraph, gradients: Gradients, optimizers: Optimizers) -> Hashable:
         if not gradients.averaged or not graph.complete:

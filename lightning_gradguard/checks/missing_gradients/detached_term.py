@@ -41,6 +41,7 @@ class DetachedTerm(SignRule):
     """
 
     code = "detached-loss-term"
+    suspected = "a loss term without a gradient"
 
     def sign(self, graph: LossGraph, gradients: Gradients, optimizers: Optimizers) -> Hashable:
         """Addends without a graph. A difference of tables is a divergence from a target."""

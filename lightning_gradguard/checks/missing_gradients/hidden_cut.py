@@ -25,6 +25,7 @@ class HiddenCut(SignRule):
     """A cut that a tied layer or a weight penalty [hides](tracing.md#what-is-blamed) is a warning after about 50."""
 
     code = "no-gradient"
+    suspected = "a hidden cut"
     patience: int = setting(50)
 
     @property

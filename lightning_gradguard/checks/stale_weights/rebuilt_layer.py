@@ -18,6 +18,7 @@ class RebuiltLayer(SignRule):
     """A layer that is built anew on every step is an error as soon as a trace shows where."""
 
     code = "stale-weights"
+    suspected = "a layer that is built anew"
 
     def sign(self, graph: LossGraph, gradients: Gradients, optimizers: Optimizers) -> Hashable:
         # An inner loop with its own optimizer makes parameters that are meant to last for one batch.
