@@ -81,7 +81,7 @@ trainer:
         # How often gradients are read.
         every_n_steps: 1
 
-        # Whether a step may be traced to find the line at fault: the first, and others on suspicion.
+        # Whether a step may be traced to find the line at fault, once for each suspicion.
         trace: true
         # Whether a batch that ends the run may be run once more to trace it.
         replay: true
