@@ -35,7 +35,7 @@ def test_every_code_has_an_example():
 def test_the_broken_example_gets_its_finding_on_the_marked_line(code, example):
     finding = only(findings_of(example, "Broken"))
     assert finding.code == code
-    if not code.startswith("check-"):
+    if "# blamed" in example:
         assert finding.location.source.endswith("# blamed")
 
 

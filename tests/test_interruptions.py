@@ -1,11 +1,14 @@
 """What a signal handler raises belongs to the user, even when it surfaces inside GradGuard."""
 
+import faulthandler
 import signal
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 from kit import Classifier, fit
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import Logger
 
 from lightning_gradguard import Check, GradCheck, GradGuard
@@ -71,3 +74,16 @@ def test_it_ends_the_run_and_is_no_finding(place):
     with pytest.raises(TimeoutError, match="out of time"):
         fit(model, guard, steps=8, logger=InLogger() if place == "logger" else False)
     assert not [finding for finding in guard.findings if finding.severity != "info"]
+
+
+def test_a_native_handler_stays_in_place():
+    signal.signal(signal.SIGUSR2, lambda *_: None)
+    with open("dump", "w") as file:
+        faulthandler.register(signal.SIGUSR2, file, chain=True)
+        try:
+            # Lightning itself sets all handlers anew when `fit` ends.
+            raises = LambdaCallback(on_train_end=lambda *_: signal.raise_signal(signal.SIGUSR2))
+            fit(Classifier(), GradGuard(), raises, steps=3)
+        finally:
+            faulthandler.unregister(signal.SIGUSR2)
+    assert "test_a_native_handler_stays_in_place" in Path("dump").read_text()

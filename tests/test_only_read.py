@@ -55,13 +55,6 @@ class Decayed(Classifier):
         return super().loss(batch) + 1e-4 * self.head.weight.square().sum()
 
 
-class Direct(ManualClassifier):
-    def training_step(self, batch, batch_idx):
-        self.optimizers().zero_grad()
-        self.loss(batch).backward()
-        self.optimizers().step()
-
-
 @pytest.mark.parametrize("kind", [Classifier, ManualClassifier, Adapted, Decayed])
 @pytest.mark.parametrize("arguments", [{}, {"precision": "bf16-mixed"}], ids=str)
 def test_a_healthy_run_is_never_traced(kind, arguments):
@@ -82,14 +75,67 @@ def test_a_wrong_suspicion_is_traced_once():
     assert traced_steps(Summed, steps=450) == [1]
 
 
-def test_the_graph_of_a_direct_backward_is_read_too():
-    class Detached(Direct):
+def test_nor_is_the_zero_that_a_total_starts_from_a_placeholder():
+    class Totalled(Classifier):
         def loss(self, batch):
-            return super().loss(batch) + self.head.weight.norm().item()  # here
+            total = 0.0
+            for _ in range(2):
+                total += super().loss(batch)
+            return total
+
+    assert traced_steps(Totalled) == [1]
+
+
+def test_heads_that_take_turns_are_traced_once_each():
+    class Turns(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.other = nn.Linear(16, 3)
+
+        def forward(self, x):
+            return (self.other if self.global_step // 40 % 2 else self.head)(self.encoder(x))
+
+    assert len(traced_steps(Turns, steps=500)) == 2
+
+
+@pytest.mark.parametrize("backward", [torch.Tensor.backward, torch.autograd.backward])
+@pytest.mark.parametrize("announced", [False, True])
+def test_the_graph_of_a_direct_backward_is_read_too(backward, announced):
+    class Detached(ManualClassifier):
+        def training_step(self, batch, batch_idx):
+            self.optimizers().zero_grad()
+            if announced:
+                self.manual_backward(self.loss(batch))
+            backward(self.loss(batch) + self.head.weight.norm().item())  # here
+            self.optimizers().step()
 
     guard = GradGuard()
     fit(Detached(), guard, steps=5)
     assert only(alerts(guard)).location.line == marked_line(Detached)
+
+
+@pytest.mark.parametrize("zero", [lambda: 0.0, lambda: torch.tensor(0.0), lambda: torch.zeros(())])
+def test_a_term_that_takes_a_zeros_place_is_found_and_resolves_when_the_zero_is_back(zero):
+    class Late(Classifier):
+        def loss(self, batch):
+            term = self.head.weight.norm().detach() if 150 <= self.global_step < 300 else zero()  # here
+            return super().loss(batch) + term
+
+    check = MissingGradients()
+    fit(Late(), check, steps=480)
+    finding = only(alerts(check))
+    assert (finding.location.line, finding.step < 300 < finding.resolved_step) == (marked_line(Late), True)
+
+
+def test_a_term_in_some_batches_only_does_not_resolve_between_them():
+    class Sometimes(Classifier):
+        def loss(self, batch):
+            loss = super().loss(batch)
+            return loss if self.global_step in range(5, 40) else loss + self.head.weight.norm().item()
+
+    check = MissingGradients()
+    fit(Sometimes(), check, steps=130)
+    assert only(alerts(check)).resolved_step is None
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -15,7 +15,9 @@ from lightning_gradguard.tracing.record import Trace
 
 # A model whose graph differs from batch to batch must not be traced for ever.
 _MAX_HARMLESS = 4
-_WARMED_UP = 108
+_MAX_MISSES = 3
+_CLEAN_GRAPHS = 4
+_FIRST_GAP, _LONGEST_GAP = 108, 1000
 
 
 class SignRule(Rule):
@@ -29,10 +31,12 @@ class SignRule(Rule):
     needs = (Graphs, Traces, Gradients, Optimizers)
     suspected: ClassVar[str]
     signs: frozenset[Hashable] = unsaved(frozenset)
-    since: int = unsaved(int)
-    traced: frozenset[Hashable] = unsaved(frozenset)
+    settled: frozenset[Hashable] = unsaved(frozenset)
     harmless: set[Hashable] = unsaved(set)
-    confirmed: frozenset[Hashable] = unsaved(frozenset)
+    next_look: int = unsaved(int)
+    # Graphs in a row without a sign, and traces of batches that turned out to have none.
+    clean: int = unsaved(int)
+    misses: int = unsaved(int)
 
     @property
     def wait(self) -> int:
@@ -52,26 +56,33 @@ class SignRule(Rule):
     def judge(self, graphs: Graphs, traces: Traces, gradients: Gradients, optimizers: Optimizers) -> Iterator[Verdict]:
         if traces.only is not None:
             yield from self.explain(traces.only, gradients)
+        suspicion = Suspicion(after=self.next_look)
+        trace, suspected = traces.of(suspicion), self.signs
         if graphs.fresh:
-            signs = frozenset(filter(None, (self.sign(graph, gradients, optimizers) for graph in graphs.fresh)))
-            signs -= self.harmless if len(self.harmless) < _MAX_HARMLESS else signs - self.confirmed
-            self.since = self.since if self.signs and signs <= self.signs else graphs.fresh[0].step
-            self.signs, self.confirmed = signs, self.confirmed & signs
-        if not self.signs:
-            return
-        suspicion = Suspicion(after=self.since + self.wait)
-        trace = traces.of(suspicion)
-        if self.signs == self.confirmed:
-            yield Unchanged()
-        elif trace is None:
-            unsettled = f"the graph shows a sign of {self.suspected}, and no step has been traced to settle it"
-            yield from (suspicion, Unchanged() if self.signs <= self.traced else Undecided(unsettled))
-        elif symptoms := list(self.explain(trace, gradients)):
-            self.confirmed = self.signs
+            self._note_signs(graphs, gradients, optimizers)
+        if trace is not None and not self.signs:
+            self.misses += 1
+            self.harmless |= suspected if self.misses >= _MAX_MISSES and not self.reported else set()
+        elif trace is not None and suspicion.after == self.next_look:
+            symptoms = list(self.explain(trace, gradients))
             yield from symptoms
-        elif self.since < _WARMED_UP and self.is_placeholder(trace):
-            self.since, self.traced = _WARMED_UP, self.signs
-            yield Suspicion(after=self.since + self.wait)
-        else:
-            self.harmless |= self.signs
-            self.signs = self.confirmed = frozenset()
+            # The graph looks the same whatever number is added, so what may change unseen is traced again.
+            self.settled, self.next_look = self.signs, trace.step + min(max(trace.step, _FIRST_GAP), _LONGEST_GAP)
+            if not symptoms and not self.is_placeholder(trace):
+                self.harmless |= self.signs
+                self.signs = frozenset()
+            yield from [Suspicion(after=self.next_look)] * bool(self.signs)
+            return
+        if self.signs:
+            unsettled = f"the graph shows a sign of {self.suspected}, and no step has been traced to settle it"
+            yield Suspicion(after=self.next_look)
+            yield Unchanged() if self.signs <= self.settled else Undecided(unsettled)
+        elif self.reported and self.clean < _CLEAN_GRAPHS:  # the fault may be in some batches only
+            yield Unchanged()
+
+    def _note_signs(self, graphs: Graphs, gradients: Gradients, optimizers: Optimizers) -> None:
+        signs = frozenset(filter(None, (self.sign(graph, gradients, optimizers) for graph in graphs.fresh)))
+        signs -= self.harmless if len(self.harmless) < _MAX_HARMLESS else signs - self.settled
+        if not signs <= self.signs | (self.settled if self.reported else frozenset()):
+            self.next_look = graphs.fresh[0].step + self.wait
+        self.signs, self.clean = signs, 0 if signs else self.clean + len(graphs.fresh)

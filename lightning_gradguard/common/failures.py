@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 
@@ -24,6 +26,7 @@ OWN_ERRORS = (
 """What torch or a mistake of ours raises. Code that runs too often for ``deferred_signals`` catches only these."""
 
 _SIGNALS = signal.valid_signals()
+_LIBC = ctypes.CDLL(None) if os.name == "posix" else None
 
 
 @contextmanager
@@ -42,6 +45,15 @@ def deferred_signals() -> Iterator[None]:
 
         for number, handler in handlers.items():
             if handler is not signal.default_int_handler:
-                restore.callback(signal.signal, number, handler)
-                signal.signal(number, defer)
+                restore.callback(_set_handler, number, handler)
+                _set_handler(number, defer)
         yield
+
+
+def _set_handler(number: int, handler: Callable[[int, FrameType | None], object]) -> None:
+    """Change Python's handler alone. ``signal.signal`` also drops a native one, such as ``faulthandler``'s."""
+    native = ctypes.create_string_buffer(512)  # room for any platform's `struct sigaction`
+    saved = _LIBC is not None and _LIBC.sigaction(number, None, native) == 0
+    signal.signal(number, handler)
+    if _LIBC is not None and saved:
+        _LIBC.sigaction(number, native, None)

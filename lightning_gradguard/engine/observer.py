@@ -47,7 +47,7 @@ class Observer:
         self._histograms_at = -1
         self._norm = self._inspected_norm = 0.0
         self._in_batch = self._watches_updates = False
-        self._unread_backward = self._ever_hooked = self._backward_is_direct = False
+        self._unread_backward = self._ever_hooked = self._announced = self._backward_is_direct = False
 
     def begin_batch(self, data: Any, index: int) -> None:
         readers, planner, attempt = self._readers, self._planner, self._attempt
@@ -65,17 +65,21 @@ class Observer:
                 attempt(task, reader.begin_round, turn)
             if reader.watching:
                 attempt(task, reader.begin_batch, data, self._cleanup)
-        wants_loss = planner.reads_graph or any(reader.watching for reader in readers.rounds.values())
-        if self._manual and not self._ever_hooked and (wants_loss or (self._backward_is_direct and planner.reading)):
-            step_hooks.after_each_backward(readers.table.tensors, self._after_direct_backward, self._cleanup)
         if planner.can_trace:
             attempt("tracer", readers.traces.keep_batch, data, index, planner.continues_step, planner.step_is_read)
             if request := planner.trace_request(self._is_compiled):
                 attempt("tracer", readers.traces.begin, readers.table, data, planner.step, request, self._cleanup)
+                planner.reads_graph = True  # to tell whether this batch has the sign
+        if self._manual and (
+            planner.reads_graph
+            or (self._backward_is_direct and planner.reading)
+            or any(reader.watching for reader in readers.rounds.values())
+        ):
+            step_hooks.after_each_backward(readers.table.tensors, self._after_any_backward, self._cleanup)
 
     def before_backward(self, loss: Tensor) -> None:
         self._passes += 1
-        self._ever_hooked, self._backward_is_direct = True, False
+        self._ever_hooked, self._announced, self._backward_is_direct = True, True, False
         scale = self._host.loss_scale() if self._scales and self._manual else None
         self._attempt("losses", self._readers.losses.note_backward, loss, scale)
         if not self._in_batch or not self._readable:
@@ -89,7 +93,7 @@ class Observer:
             self._readers.losses.beats_chance = self._attempt("baseline", beats_chance, loss, self._data)
 
     def after_backward(self) -> None:
-        self._unread_backward = True
+        self._unread_backward, self._announced = True, False
         if not self._manual:
             self._readers.traces.after_last_backward()
         if self._planner.reading:
@@ -183,8 +187,8 @@ class Observer:
         if self._planner.reads_graph and readers.graphs is not None:
             self._attempt("graphs", readers.read_graph, loss, self._data)
 
-    def _after_direct_backward(self, loss: Tensor | None) -> None:
-        if not self._ever_hooked:
+    def _after_any_backward(self, loss: Tensor | None) -> None:
+        if not self._announced:
             if loss is not None:
                 self._read_graph(loss)
             if self._backward_is_direct and self._planner.reading:

@@ -16,7 +16,7 @@ _SUFFIX = re.compile(r"Backward\d*$")
 _UNSIGNED = 2**64
 _ADDING = frozenset({"Add", "Sub", "Rsub", "Stack", "Cat"})
 _SCALING = frozenset({"Mul", "Div", "Dot", "Mv"})
-LINEAR = frozenset({
+_LINEAR = frozenset({
     "Sum", "Mean", "Nansum", "Neg", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Clone", "ToCopy",
     "Expand", "Permute", "Transpose", "T",
 })  # fmt: skip
@@ -127,7 +127,7 @@ def signed(number: int) -> int:
 def _parts(operation: Operation) -> list[Operation]:
     graded = [source for source in operation.inputs if source is not None]
     scales = operation.name in _SCALING and len(graded) == 1
-    return graded if scales or operation.name in _ADDING or operation.name in LINEAR else []
+    return graded if scales or operation.name in _ADDING or operation.name in _LINEAR else []
 
 
 def _operation(node: Any, names: Mapping[int, str]) -> Operation:

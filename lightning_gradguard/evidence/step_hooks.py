@@ -119,6 +119,7 @@ def after_each_backward(
 def _running_loss(thread: int) -> Tensor | None:
     """A direct ``loss.backward()`` passes no hook that is given the loss, but its frame has it."""
     frame: FrameType | None = sys._current_frames().get(thread)
-    while frame is not None and frame.f_code is not Tensor.backward.__code__:
+    while frame is not None and frame.f_code is not torch.autograd.backward.__code__:
         frame = frame.f_back
-    return None if frame is None else frame.f_locals["self"]
+    losses = () if frame is None else frame.f_locals["tensors"]
+    return losses if isinstance(losses, Tensor) else next((each for each in losses if isinstance(each, Tensor)), None)

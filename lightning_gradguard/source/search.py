@@ -15,6 +15,7 @@ from lightning_gradguard.source.locate import code_of, locate_node, syntax_of
 
 _GRAD_MODE = re.compile(r"\b(no_grad|inference_mode|set_grad_enabled)\b")
 _REGISTERING = re.compile(r"(\w+\.)*(Parameter|ModuleList|ModuleDict|ParameterList|ParameterDict|Sequential)")
+_ZERO = re.compile(r"0|0\.0|.*zeros.*|.*tensor\(0(\.0)?[,)].*")
 _BY_NAME = ("register_parameter", "add_module", "register_module", "setattr")
 
 
@@ -79,6 +80,17 @@ def loop_over(stack: Stack, attribute: str) -> Location | None:
             if mention.search(ast.unparse(loop)):
                 return locate_node(frame.code, header)
     return None
+
+
+def starts_a_sum(frame: Frame) -> bool:
+    """Whether the zero that the frame adds to is that of ``sum()``, or the first value of the variable it assigns."""
+    statement, definition = statement_at(frame), syntax_of(frame.code)
+    if statement is None or definition is None or re.search(r"(?<![.\w])sum\(", ast.unparse(statement)):
+        return True
+    targets = [statement.target] if isinstance(statement, ast.AugAssign) else getattr(statement, "targets", [])
+    assignments = (node for node in ast.walk(definition) if isinstance(node, ast.Assign))
+    zeroed = {ast.unparse(t) for node in assignments if _ZERO.fullmatch(ast.unparse(node.value)) for t in node.targets}
+    return any(ast.unparse(target) in zeroed for target in targets)
 
 
 def expression_at(frame: Frame) -> ast.AST | None:

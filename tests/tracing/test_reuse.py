@@ -60,13 +60,18 @@ class TiedByHand(Detached):
         return self.body(hidden + self.positions).tanh() @ self.embed.weight.T
 
 
+class TiedByCosine(Detached):
+    def logits(self, hidden):
+        return F.linear(self.body(hidden + self.positions).tanh(), F.normalize(self.embed.weight))
+
+
 class FixedPositions(Detached):
     def __init__(self):
         super().__init__()
         self.positions.requires_grad_(False)
 
 
-@pytest.mark.parametrize("kind", [Detached, WithoutGrad, ThroughNumpy, TiedByHand, FixedPositions])
+@pytest.mark.parametrize("kind", [Detached, WithoutGrad, ThroughNumpy, TiedByHand, TiedByCosine, FixedPositions])
 def test_a_cut_behind_a_tied_embedding_is_named(kind):
     model, guard = kind(), GradGuard()
     fit(model, guard, data=tokens(), steps=70)
@@ -98,6 +103,25 @@ def test_a_weight_penalty_does_not_hide_a_cut(frozen):
     assert (finding.code, set(finding.subjects)) == ("no-gradient", set(ENCODER) - set(frozen))
     assert "only from a penalty" in finding.message
     assert finding.location.line == marked_line(Penalised)
+
+
+@pytest.mark.parametrize(
+    "penalty",
+    [
+        lambda weight: F.mse_loss(weight, torch.zeros_like(weight)),
+        lambda weight: (torch.ones_like(weight) * weight**2).sum(),
+        lambda weight: (weight[1:] - weight[:-1]).abs().max(),
+    ],
+    ids=["anchor", "weighted", "variation"],
+)
+def test_nor_does_any_other_kind_of_penalty(penalty):
+    class Model(Penalised):
+        def loss(self, batch):
+            return Classifier.loss(self, batch) + 1e-2 * torch.stack(list(map(penalty, self.parameters()))).sum()
+
+    guard = GradGuard(constant_loss=False)
+    fit(Model(), guard, steps=70)
+    assert only(alerts(guard)).location.line == marked_line(Penalised)
 
 
 class CutAfterAnotherLayer(Tied):

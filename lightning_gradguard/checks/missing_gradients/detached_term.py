@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Hashable, Iterator
 
 from lightning_gradguard.checks.missing_gradients import wording as say
 from lightning_gradguard.checks.sign_rule import SignRule
 from lightning_gradguard.evidence.gradients import Gradients
-from lightning_gradguard.evidence.graph import LossGraph
+from lightning_gradguard.evidence.graph import LossGraph, Operation
 from lightning_gradguard.evidence.optimizers import Optimizers
 from lightning_gradguard.signals import Symptom
-from lightning_gradguard.source.search import expression_at
+from lightning_gradguard.source.search import starts_a_sum
 from lightning_gradguard.tracing.causes import reached
-from lightning_gradguard.tracing.record import Trace
+from lightning_gradguard.tracing.record import Trace, Value, ancestors
 from lightning_gradguard.tracing.terms import Terms, detached_terms
 
 
@@ -44,16 +43,19 @@ class DetachedTerm(SignRule):
     suspected = "a loss term without a gradient"
 
     def sign(self, graph: LossGraph, gradients: Gradients, optimizers: Optimizers) -> Hashable:
-        """Addends without a graph. A difference of tables is a divergence from a target."""
-        sums = [each for each in graph.terms.sums if each.name != "Sub" or len(each.shape) < 2]
+        """Addends without a graph."""
+        sums = [each for each in graph.terms.sums if not _is_divergence(each)]
         constant = sum(each.inputs.count(None) for each in sums) + sum(t.name == "Leaf" for t in graph.terms.graded)
         return constant and (constant, len(graph.terms.graded))
 
     def is_placeholder(self, trace: Trace) -> bool:
-        """A zero that is added, other than by `sum()`, may stand for a term that begins later."""
-        sums = (value for backward in trace.passes for value in Terms(backward.loss).sums)
-        zeros = (value.site.stack[0] for value in sums if value.numbers == (0,) and value.site.stack)
-        return any(not _is_call_of_sum(expression_at(frame)) for frame in zeros)
+        """A zero that is added may stand for a term that begins later, unless a sum starts from it."""
+        for terms in (Terms(backward.loss) for backward in trace.passes):
+            zeros = {term for term in terms.constant if not term.flow and any(map(_is_zero, ancestors([term])))}
+            sums = (each for each in terms.sums if each.numbers == (0,) or not zeros.isdisjoint(each.inputs))
+            if any(each.site.stack and not starts_a_sum(each.site.stack[0]) for each in sums):
+                return True
+        return False
 
     def explain(self, trace: Trace, gradients: Gradients) -> Iterator[Symptom]:
         connected = reached(trace)
@@ -63,5 +65,12 @@ class DetachedTerm(SignRule):
                 yield say.detached_term(cause, trace.names(cause.parameters))
 
 
-def _is_call_of_sum(expression: ast.AST | None) -> bool:
-    return expression is None or "sum(" in ast.unparse(expression).replace(".sum(", "")
+def _is_zero(value: Value) -> bool:
+    return "zeros" in value.name or (value.name.endswith("tensor") and value.numbers == (0,))
+
+
+def _is_divergence(operation: Operation) -> bool:
+    """As in `kl_div`, which subtracts the weighted log-probabilities from the entropy of the targets."""
+    if operation.name != "Sub" or operation.inputs[0] is not None or (taken := operation.inputs[1]) is None:
+        return False
+    return any(each and each.name.startswith("Log") for each in (taken.inputs if taken.name == "Mul" else [taken]))

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Iterator
 
 from lightning_gradguard.checks.missing_gradients import wording as say
 from lightning_gradguard.checks.sign_rule import SignRule
 from lightning_gradguard.engine.rule import setting
 from lightning_gradguard.evidence.gradients import Gradients
-from lightning_gradguard.evidence.graph import LINEAR, LossGraph, Operation, behind
+from lightning_gradguard.evidence.graph import LossGraph, Operation, behind
 from lightning_gradguard.evidence.optimizers import Optimizers
 from lightning_gradguard.signals import Symptom
 from lightning_gradguard.tracing.record import Trace
 from lightning_gradguard.tracing.reuse import cut_lookups, cuts_under_penalty
 
-_ON_WEIGHTS_ALONE = LINEAR | {
-    "Parameter", "Add", "Sub", "Rsub", "Div", "Pow", "Abs", "Sqrt", "Norm", "LinalgVectorNorm", "Stack", "Cat", "Exp",
-    "Log", "Log1P", "Sigmoid", "ForeachNorm",
-}  # fmt: skip
-_TRANSPOSING = ("T", "Transpose", "Permute")
+_ELEMENTWISE = re.compile("Mul|Div|Add|Sub|Pow|Where|Dot|Dist|Maximum|Minimum|.*Loss")
+_INDEXING = ("Embedding", "Index", "Gather", "Take")
+# A table of positions or queries is read without a lookup, and compiled code hides one.
+_READING = re.compile("Embedding.*|Slice|Select|Index.*|Unsqueeze|Expand|Repeat|Add|CompiledFunction")
 
 
 class HiddenCut(SignRule):
@@ -44,8 +44,8 @@ class HiddenCut(SignRule):
         }
         for operation in graph.operations:
             for source in filter(None, operation.inputs):
-                users.get(source.parameter, set()).add(operation.name.removesuffix("Bag"))
-        unused = {name for name, by in users.items() if "Embedding" not in by and by & {*_TRANSPOSING, "ToCopy"}}
+                users.get(source.parameter, set()).add(operation.name)
+        unused = {name for name, by in users.items() if by and not any(map(_READING.fullmatch, by))}
         return frozenset(penalised if on_data else ()) | unused
 
     def explain(self, trace: Trace, gradients: Gradients) -> Iterator[Symptom]:
@@ -59,13 +59,16 @@ class HiddenCut(SignRule):
 
 
 def _is_penalty(term: Operation) -> bool:
-    """Data enters a graph through a product with a tensor that has no gradient, or through indices."""
+    """Data enters a graph through indices, or as an operand without a gradient that is no mere factor or anchor."""
     pending, seen = [term], {term}
     for operation in pending:
-        product = operation.name in ("Mul", "Mm", "Dot") and not (operation.shape and None in operation.inputs)
-        if not product and operation.name not in _ON_WEIGHTS_ALONE:
+        graded = set(filter(None, operation.inputs))
+        if operation.name.startswith(_INDEXING) or operation.name == "Unread":
             return False
-        fresh = set(filter(None, operation.inputs)) - seen
-        seen |= fresh
-        pending += fresh
+        if None in operation.inputs:
+            same_shape = operation.shape in {(), *(source.shape for source in graded)}
+            if not (same_shape and _ELEMENTWISE.fullmatch(operation.name)):
+                return False
+        pending += graded - seen
+        seen |= graded
     return True

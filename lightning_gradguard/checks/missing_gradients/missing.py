@@ -36,6 +36,7 @@ class MissingRule(Rule):
         missing, faint: For how many batches the gradient has been None or zero; that, or tiny.
         absent: It has been None on all those on which it is missing.
         gaps: In how many batches it was missing altogether.
+        pausing, longest_pause: A trace has shown that it is not called; the longest such time that has ended.
         alive, once_real: It has been above zero; it has been more than tiny.
         noise: What was reported is a tiny gradient.
         returns: It has come back after a report.
@@ -50,6 +51,8 @@ class MissingRule(Rule):
     faint: Floats = per_parameter()
     faint_since: Floats = per_parameter()
     gaps: Floats = per_parameter()
+    longest_pause: Floats = per_parameter()
+    pausing: Mask = per_parameter(bool)
     alive: Mask = per_parameter(bool)
     once_real: Mask = per_parameter(bool)
     absent: Mask = per_parameter(bool)
@@ -115,6 +118,9 @@ class MissingRule(Rule):
         # A streak counts as one of None only if all of it was.
         self.absent = (self.absent | (self.missing == 0) | ~missing.all(axis=0)) & (norms[-1] == NO_GRADIENT)
         self.absent &= ~((norms == 0) & np.logical_and.accumulate(missing[::-1])[::-1]).any(axis=0)
+        back = self.pausing & ~missing.all(axis=0)
+        self.longest_pause = np.maximum(self.longest_pause, (self.missing + gradients.batches) * back)
+        self.pausing &= ~back
         gradients.extend_streak(self.missing, self.missing_since, holds=missing, breaks=~missing)
         gradients.extend_streak(self.faint, self.faint_since, holds=faint, breaks=~faint)
         self.alive |= ~(norms <= 0).all(axis=0)
@@ -135,7 +141,7 @@ class MissingRule(Rule):
     ) -> tuple[Mask, Mask]:
         """Those whose gradient has been missing, or possibly noise, long enough for a closer look."""
         parameters, lead = gradients.parameters, TRACE_AHEAD * self.patience
-        free = ~(reported | self.excused | self.by_hand | self.routed)
+        free = ~(reported | self.excused | self.by_hand | self.routed) & (self.missing >= self.longest_pause)
         missing = free & (self.missing >= np.where(self.absent & ~self.alive, min(_TRACED_AFTER, lead), lead))
         noisy = free & ~missing & (self.faint >= lead) & ~self.once_real & ~self.absent & parameters.matrices
         missing, noisy = self.own(
@@ -181,6 +187,7 @@ class MissingRule(Rule):
             self.excused |= caused & self.alive
             caused &= ~self.alive
         if cause.kind == "uncalled":
+            self.pausing |= caused
             # What has come back before takes turns, like the head of one task among several.
             caused &= ~self.returns
         # With several optimizers, a part may be cut off on purpose while it is another's turn.
