@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 from kit import only
 
@@ -92,3 +93,15 @@ def test_findings_survive_as_plain_data_and_are_not_announced_again():
     after.restore(json.loads(json.dumps(before.state())))
     assert after.hear([cut("a")], step=9) == []
     assert after.findings == before.findings
+
+
+def test_a_line_that_another_rule_finds_later_joins_the_finding():
+    diagnosis = having_heard(replace(cut("a", rule="one"), location=None))
+    assert diagnosis.hear([cut("a", rule="other")], step=5) == []
+    assert only(diagnosis.findings).location.line == 1
+
+
+def test_a_recovery_closes_only_the_findings_of_its_rule():
+    diagnosis = having_heard(cut("a", rule="one"), cut("b", line=2, rule="other"))
+    diagnosis.hear([Recovery("no-gradient", rule="other")], step=5)
+    assert [finding.resolved_step for finding in diagnosis.findings] == [None, 5]

@@ -123,7 +123,7 @@ class Diagnosis:
 
     def _open(self, symptom: Symptom, step: int) -> _Case | None:
         """Start or extend a finding; return it if it is news."""
-        same = self._same_as(symptom)
+        same = self._same_as(symptom) or self._same_but_for_the_line(symptom)
         known = {subject for case in same for subject in case.open_subjects}
         fresh = [subject for subject in symptom.subjects if subject not in known]
         if not same and self._is_known_to_another_rule(symptom):
@@ -141,6 +141,11 @@ class Diagnosis:
             case.step = step if worse else case.step
             self._write(case)
         return case if worse else None
+
+    def _same_but_for_the_line(self, symptom: Symptom) -> list[_Case]:
+        """One rule may find the line that another could not."""
+        cases = self._same_as(replace(symptom, location=None)) if symptom.subjects else []
+        return [case for case in cases if set(case.open_subjects) == set(symptom.subjects)]
 
     def _is_known_to_another_rule(self, symptom: Symptom) -> bool:
         known = {
