@@ -163,6 +163,20 @@ def test_a_healthy_step_is_never_traced():
     assert skipped(check).endswith("the graph was read instead")
 
 
+class Packing(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.LSTM(8, 16, batch_first=True)
+
+    def training_step(self, batch, batch_idx):
+        packed = nn.utils.rnn.pack_padded_sequence(batch[0], [8, 7, 6, 5, 8, 3, 2, 1], True, enforce_sorted=False)
+        return F.cross_entropy(self.head(self.encoder(packed)[1][0][-1]), batch[1])
+
+
+def test_a_packed_sequence_as_long_as_the_batch_is_no_finding():
+    assert watch(BatchMixing(), Packing(), steps=3, data=sequences(length=8, batch_size=8)).findings == []
+
+
 def test_one_step_is_too_few_to_pass():
     assert status_of(watch(BatchMixing(), Classifier(), steps=1)).outcome == "too few steps"
 

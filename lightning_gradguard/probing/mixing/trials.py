@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from lightning_gradguard.probing import internals
 from lightning_gradguard.probing.calls import Call
@@ -76,6 +77,8 @@ def changes(before: Tensor, after: Tensor) -> Tensor:
 
 def axes_of(call: Call, counts: Sequence[int]) -> list[Axis]:
     """Where the samples may lie, if a batch has one of ``counts`` of them."""
+    if _is_packed(call):  # its tensors only make sense together, and none has an axis of samples
+        return []
     for tensor in tensors_in((call.args, call.kwargs)):
         axes = [Axis(position, size) for position, size in enumerate(tensor.shape[:2]) if size in counts]
         if axes:
@@ -135,6 +138,18 @@ def evaluate(call: Call, budget: Budget, surroundings: Surroundings = nullcontex
 
 def is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested
+
+
+def _is_packed(call: Call) -> bool:
+    kinds: list[type] = []
+
+    class Noting(DataCopier):
+        def _class(self, kind: type) -> type:
+            kinds.append(kind)
+            return kind
+
+    Noting(lambda tensor, _: tensor).copy((call.args, call.kwargs))
+    return any(issubclass(kind, PackedSequence) for kind in kinds)
 
 
 def _select(call: Call, axis: Axis, picks: list[int]) -> Call:
