@@ -125,6 +125,8 @@ def _watching(codes: Iterable[CodeType | None], handle: Callable[[FrameType], No
 
 def _on_event(frame: FrameType, event: str, _: object) -> None:
     """Returning None asks for no events from within the frame."""
+    if not _thread.handlers:  # whoever saved the slot during a watch has put it back
+        _leave_slot()
     handlers = _thread.handlers.get(id(frame.f_code), ()) if event == "call" else ()
     for handler in handlers:
         handler(frame)
@@ -142,6 +144,7 @@ def _leave_slot() -> None:
 @cache
 def _hide_from_compiler() -> Callable[[Any], Any]:
     internals.never_compile(_on_event.__code__)
+    internals.never_compile(_leave_slot.__code__)
     return torch.compiler.disable
 
 

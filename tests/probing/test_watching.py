@@ -90,6 +90,16 @@ def test_a_debugger_and_a_capture_both_see_the_call():
     assert (capture.call is not None, "forward" in seen, sys.getprofile()) == (True, True, None)
 
 
+def test_a_slot_that_is_put_back_after_a_watch_empties_itself():
+    layer, slots = nn.Tanh(), (sys.gettrace(), sys.getprofile())
+    with Capture(layer, ROOMY):
+        saved = sys.gettrace(), sys.getprofile()
+    sys.settrace(saved[0])
+    sys.setprofile(saved[1])
+    layer(torch.ones(1))
+    assert saved != slots == (sys.gettrace(), sys.getprofile())
+
+
 def test_with_both_slots_taken_the_reason_is_given():
     tracer = sys.gettrace()
     sys.setprofile(lambda *_: None)
