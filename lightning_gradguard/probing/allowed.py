@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 import re
+import sys
 from functools import cache
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+NUMERICS = ("torch", "numpy", "scipy")
+
+# What in SciPy draws from NumPy's global generator, if only to estimate a norm, or changes a setting.
+_SCIPY_EFFECTS = (
+    r"random|rng|rvs|qmc|_sketches|interpolative|logm|fractional_matrix_power|[Bb]arycentric|spatial\.transform"
+    r"|testutils|\.(set_|seterr|register_)"
+)
 # Patterns over dotted names, such as `torch.nn.functional.relu`.
 _ALLOWED = (
     r"builtins\.(?!(open|input|exec|eval|compile|breakpoint|__import__|PyCapsule)$).*",
     r"_?(abc|bisect|cmath|collections|copy|dataclasses|enum|fractions|functools|heapq|inspect|itertools)\..*",
-    r"_?(math|numbers|operator|re|statistics|string|struct|types|typing|weakref)\..*",
+    r"_?(math|numbers|operator|re|string|struct|types|typing|weakref)\..*|statistics\.(?!NormalDist|kde).*",
     r"contextlib\.(?!redirect|_Redirect|chdir).*|argparse\.(Namespace|_AttributeHolder).*",
     r"os\.getenv|importlib\.(util\.find_spec|metadata\..*)|time\.(time|monotonic|perf_counter)",
     # New generators. The functions of `random` and `numpy.random` are methods of a generator, which is replaced.
     r"_?random\.Random.*|numpy\.random\.(.*\.)?(default_rng|Generator|RandomState|SeedSequence)(\..*)?",
-    r"numpy\.(?!random|lib\._?(npyio|format)|ctypeslib|f2py|(.*\.)?(save|load|memmap|fromfile|set(err|_|buf))).*",
-    r"scipy\.(_lib|special|linalg(?!\.interpolative)|fft|signal|ndimage|spatial|integrate|interpolate)\..*",
+    r"numpy\.(?!random|matlib|lib\._?(npyio|format)|ctypeslib|f2py|(.*\.)?(save|load|memmap|fromfile|set(err|_|buf))).*",
+    rf"(?!.*({_SCIPY_EFFECTS}))scipy\.(_lib|special|linalg|fft|signal|ndimage|spatial|integrate|interpolate)\..*",
     r"scipy\.(optimize\._lsap|stats\._(continuous_distns|distn_infrastructure))\..*",
     r"scipy\.sparse\._(base|bsr|compressed|coo|csc|csr|data|dia|index|matrix)\..*",
     # Torch's operators, and what is made of them.
@@ -39,8 +47,8 @@ _ALLOWED = (
 )
 _PATTERN = re.compile("|".join(_ALLOWED))
 
-UNSAFE_METHODS = frozenset({"dump", "pin_memory", "share_memory", "share_memory_", "tofile"})
-"""The few methods of tensors and arrays that act on more than those."""
+UNSAFE_METHODS = frozenset({"dump", "pin_memory", "rvs", "share_memory", "share_memory_", "tofile"})
+"""The few methods of tensors, arrays and SciPy's distributions that act on more than those."""
 
 
 def is_allowed(value: Any) -> bool:
@@ -55,6 +63,12 @@ def is_allowed(value: Any) -> bool:
 @cache
 def is_allowed_name(name: str) -> bool:
     return _PATTERN.fullmatch(name) is not None
+
+
+def is_machinery(name: str) -> bool:
+    """Whether the code is Python's or torch's. What of it is not allowed is there for its effects."""
+    package = name.partition(".")[0]
+    return package in NUMERICS or package in sys.stdlib_module_names
 
 
 def dotted_name(value: Any) -> str:

@@ -33,9 +33,17 @@ from torch import Tensor, nn
 from torch.autograd import Function
 
 from lightning_gradguard.probing import internals
-from lightning_gradguard.probing.allowed import UNSAFE_METHODS, dotted_name, is_allowed, is_allowed_name
+from lightning_gradguard.probing.allowed import (
+    NUMERICS,
+    UNSAFE_METHODS,
+    dotted_name,
+    is_allowed,
+    is_allowed_name,
+    is_machinery,
+)
 from lightning_gradguard.probing.copying import Copier, DataCopier, Path, attributes_of, names_in
-from lightning_gradguard.probing.limits import Budget
+from lightning_gradguard.probing.limits import Budget, NotPure
+from lightning_gradguard.probing.shared_classes import is_plain_enum, replaced_method
 from lightning_gradguard.probing.stand_ins import (
     ORIGINAL,
     Barred,
@@ -68,7 +76,6 @@ _REPLACED: dict[int, Any] = {
     id(torch.nn.attention.sdpa_kernel): no_context,  # it would set flags of the process
     id(torch.profiler.record_function): no_context,
 }
-_NUMERICS = ("torch", "numpy", "scipy")
 _SCRIPTED_EFFECT = re.compile(r"\^|prim::Print|aten::(warn|manual_seed|save)")
 _QUANTISATION = "torch.ao."  # its layers are copied like the user's
 _HEAP_TYPE = 1 << 9
@@ -87,6 +94,8 @@ class Confined(Copier):
         self._layers: dict[type, type] = {}
         self._class_data: list[tuple[type, str]] = []
         self._classes_under_way = 0
+        self._added = budget.added_to_torch
+        self.copy(nn.Parameter)  # any code meets tensors, without naming their class
 
     def close(self) -> None:
         super().close()
@@ -114,6 +123,8 @@ class Confined(Copier):
         kind = type(value)
         if issubclass(kind, enum.Enum):
             return self._uncopied(value, path) if type(self.copy(kind)) is Barred else value
+        if issubclass(kind, _IMMUTABLE) and not is_machinery(dotted_name(kind)):
+            return self._subclassed_constant(value, path)
         if issubclass(kind, _IMMUTABLE) or kind in (object, Barred, Silent) or kind.__module__ == "typing":
             return value
         if issubclass(kind, type):
@@ -143,6 +154,13 @@ class Confined(Copier):
         if issubclass(kind, internals.OPERATORS):
             return self._operator(value, path)
         return DataCopier._build(self, value, path)
+
+    def _subclassed_constant(self, value: Any, path: Path) -> Any:
+        native: Any = type(value).__mro__[-2]
+        if native not in (int, float, str) or not self._is_data(type(value)):
+            return self._uncopied(value, path)
+        twin = native.__new__(self._class(type(value)), *native.__getnewargs__(value))
+        return self._fill(self._remember(value, twin), value, path)
 
     def _uncopied(self, value: Any, path: Path) -> Any:
         return Barred(f"`{'.'.join(path[-2:])}`, a `{type(value).__name__}` that is not copied", self._budget)
@@ -179,12 +197,13 @@ class Confined(Copier):
         if ORIGINAL in members:
             return self.copy(members[ORIGINAL])
         if is_allowed(kind) and not (issubclass(kind, Function) and internals.is_operator(kind)):
+            if self._added and (method := replaced_method(kind)):
+                self._budget.refuse(NotPure(f"it uses `{method}`, which has been replaced"))
             return kind
         if issubclass(kind, enum.Enum):
-            own = (name for name, member in members.items() if type(member) in (FunctionType, property))
-            return kind if all(name.startswith("_") for name in own) else self._barred(kind)
-        is_machinery = _is_machinery(dotted_name(kind)) and not issubclass(kind, (nn.Module, Function))
-        if not kind.__flags__ & _HEAP_TYPE or is_machinery:
+            return kind if is_plain_enum(kind) else self._barred(kind)
+        is_internal = is_machinery(dotted_name(kind)) and not issubclass(kind, (nn.Module, Function))
+        if not kind.__flags__ & _HEAP_TYPE or is_internal:
             return self._barred(kind)
         bases = tuple(self.copy(base) for base in kind.__bases__ if base not in (typing.Generic, typing.Protocol))
         metaclass = abc.ABCMeta if type(kind) is type(typing.Protocol) else self.copy(type(kind))
@@ -227,12 +246,16 @@ class Confined(Copier):
         if real is vars(nn.functional):
             return self._quiet(function)
         if is_allowed_name(name):  # what it decorates is in its closure
-            shared = not function.__closure__ or _is_numerics_own(function)
-            return function if shared else self._with_globals(function, real, path)
-        if _is_machinery(name) and not name.startswith(_QUANTISATION):
+            if _is_numerics_own(function):
+                name = f"{function.__module__}.{function.__name__}"
+                return function if is_allowed_name(name) else Barred(f"`{name}`", self._budget)
+            return self._with_globals(function, real, path) if function.__closure__ else function
+        if is_machinery(name) and not name.startswith(_QUANTISATION):
             return Barred(f"`{name}`", self._budget)
         if unsafe := _unsafe_method_in(function.__code__):
             return Barred(f"`{function.__name__}`, which calls `{unsafe}`", self._budget)
+        if self._added and (added := next(filter(self._added.get, names_in(function.__code__)), "")):
+            return Barred(f"`{self._added[added].__name__}.{added}`, which is not torch's own", self._budget)
         scope = self._scope(real, self._global)
         twin = self._with_globals(function, scope, path)
         # The weights of a function's global modules are checked too, so they must be met before it runs.
@@ -273,7 +296,7 @@ class Confined(Copier):
         members = attributes_of(module)
         home = str(members.get("__name__"))
         # These load some of their members late. Another module's `__getattr__` might do anything.
-        if name not in members and home.partition(".")[0] not in _NUMERICS:
+        if name not in members and home.partition(".")[0] not in NUMERICS:
             raise AttributeError(f"module {home!r} has no attribute {name!r}")
         with internals.unobserved():
             value = members[name] if name in members else getattr(module, name)
@@ -283,7 +306,7 @@ class Confined(Copier):
         self, real: dict[str, Any], name: str, _: Any = None, __: Any = None, members: Any = (), level: int = 0
     ) -> Any:
         full = importlib.util.resolve_name("." * level + name, real.get("__package__"))
-        if full not in sys.modules and full.partition(".")[0] not in _NUMERICS:
+        if full not in sys.modules and full.partition(".")[0] not in NUMERICS:
             Barred(f"`{full}`, which is not imported yet", self._budget)()
         importlib.import_module(full)
         return self.copy(sys.modules[full if members or level else full.partition(".")[0]])
@@ -297,12 +320,6 @@ class Confined(Copier):
 def _real_globals(function: FunctionType) -> dict[str, Any]:
     lookup = function.__globals__.get("__builtins__")
     return lookup.real if type(lookup) is Globals else function.__globals__
-
-
-def _is_machinery(name: str) -> bool:
-    """Whether the code is Python's or torch's. What of it is not allowed is there for its effects."""
-    package = name.partition(".")[0]
-    return package in _NUMERICS or package in sys.stdlib_module_names
 
 
 def _is_numerics_own(function: FunctionType) -> bool:

@@ -109,6 +109,20 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def without_observers() -> Iterator[None]:
+    """Set aside this thread's modes and its hooks on saved tensors. Modes that are entered meanwhile work."""
+    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    was_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing(True)  # the compiler's switch for these hooks
+    try:
+        with _python_dispatch._disable_current_modes():
+            yield
+    finally:
+        torch._C._autograd._saved_tensors_hooks_set_tracing(was_tracing)
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)
+
+
 def without_autocast() -> AbstractContextManager[Any]:
     return torch._C._DisableAutocast()
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import textwrap
 import time
+from functools import cached_property
 from typing import NoReturn
 
 from torch import Tensor
 
-from lightning_gradguard.probing import internals
+from lightning_gradguard.probing import internals, shared_classes
 
 MAX_SECONDS = 30.0
 MAX_ELEMENTS = 20_000_000
@@ -50,6 +51,11 @@ class Budget:
     @property
     def seconds(self) -> float:
         return time.perf_counter() - self._started
+
+    @cached_property
+    def added_to_torch(self) -> dict[str, type]:
+        """Looked for once, for all the copies of the probe."""
+        return shared_classes.added_to_torch()
 
     def refuse(self, refusal: Inconclusive) -> NoReturn:
         self.refusal = self.refusal or refusal

@@ -28,9 +28,10 @@ _CPU, _META = torch.device("cpu"), torch.device("meta")
 
 @contextmanager
 def plain_autograd() -> Iterator[None]:
-    """Hold back signals, and undo this thread's ``no_grad`` and autocast, for the length of a probe."""
+    """Hold back signals, and undo this thread's ``no_grad``, autocast, modes and hooks, for the length of a probe."""
     with ExitStack() as stack:
         stack.enter_context(deferred_signals())
+        stack.enter_context(internals.without_observers())
         stack.enter_context(np.errstate(all="ignore"))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())

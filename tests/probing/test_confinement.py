@@ -11,6 +11,7 @@ import math
 import queue
 import random
 import signal
+import statistics
 import sys
 import threading
 import time
@@ -18,19 +19,24 @@ import warnings
 
 import numpy as np
 import pytest
+import scipy.linalg
+import scipy.sparse
 import scipy.special
 import scipy.stats
 import torch
 from probing.subjects import Apply, Cube, function_with
+from scipy.spatial.transform import Rotation
 from torch import nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_gradguard.probing.api import investigate, probe
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.limits import Budget
+from lightning_gradguard.probing.shared_classes import added_to_torch
 
 TABLE = {"sine": torch.sin}
 NODES = np.array([0.25, 0.75])
@@ -193,6 +199,12 @@ EFFECTS = {
     "`torch.serialization.save`": lambda path: torch.save(1, "file"),
     "`torch.random.manual_seed`": lambda path: torch.manual_seed(1),
     "`numpy.random": lambda path: np.random.seed(1),
+    "`Rotation`": lambda path: Rotation.random(),
+    "`rvs`": lambda path: scipy.stats.beta(8, 2).rvs(),
+    "`NormalDist`": lambda path: statistics.NormalDist().samples(1),
+    "`logm`": lambda path: scipy.linalg.logm(np.eye(4) + np.tri(4)),
+    "`scipy.sparse._construct.random`": lambda path: scipy.sparse.random(4, 4, 0.5),
+    "`bootstrap`": lambda path: scipy.stats.bootstrap(([1, 2, 3],), np.mean),
     "`torch.set_default_dtype`": lambda path: torch.set_default_dtype(torch.float16),
     "`threading.Thread`": lambda path: threading.Thread(target=print).start(),
     "`queue.Queue`": lambda path: queue.Queue().get(),
@@ -257,6 +269,74 @@ def test_copying_runs_no_code_of_the_users_on_the_real_objects():
     assert (unasked(layer).verdict, HISTORY) == ("passed", [])
     del layer, Touchy.__del__
     HISTORY.clear()
+
+
+def note(*args):
+    HISTORY.append(1)
+    return 1
+
+
+class Called(enum.Enum):
+    ONE = 1
+    __call__ = note
+
+
+class Bank(enum.Enum):
+    ROWS = []  # noqa: RUF012
+
+
+def count_on_linear(x):
+    nn.Linear.uses += 1
+    return x
+
+
+@pytest.mark.parametrize(
+    ("patch", "forward"),
+    [
+        ((torch.Tensor, "warm", note), lambda x: x * x.warm()),
+        ((torch.Tensor, "warm", property(note)), lambda x: x * x.warm),
+        ((torch.Tensor, "__invert__", note), lambda x: x * ~x),
+        ((nn.Tanh, "forward", note), lambda x: x * nn.Tanh()(x)),
+        ((nn.Linear, "uses", 0), count_on_linear),
+        ((nn.Module, "seen", HISTORY), lambda x: nn.Tanh().seen.append(1) or x),
+        (None, lambda x: x * Called.ONE()),
+        (None, lambda x: Bank.ROWS.value.append(1) or x),
+    ],
+)
+def test_a_copy_is_stopped_before_the_users_part_of_a_shared_class(patch, forward, monkeypatch):
+    if patch:
+        monkeypatch.setattr(*patch, raising=False)
+    judgement = unasked(Apply(forward))
+    assert judgement.impure, judgement.reason
+    assert (HISTORY, Bank.ROWS.value, getattr(nn.Linear, "uses", 0)) == ([], [], 0)
+
+
+def test_an_addition_to_torch_that_is_not_used_does_not_count(monkeypatch):
+    assert added_to_torch() == {}
+    monkeypatch.setattr(torch.Tensor, "warm", note, raising=False)
+    assert unasked(nn.Sequential(nn.Linear(4, 4), Apply(plain_sine))).verdict == "passed"
+
+
+@pytest.mark.parametrize("native", [int, float, str])
+def test_a_subclass_of_a_constant_is_copied_with_its_methods(native):
+    value = type("Schedule", (native,), {"now": note})(2)
+    judgement = unasked(Apply(lambda x, value: x * value.now() * float(value), value))
+    assert (judgement.verdict, HISTORY) == ("passed", [])
+
+
+def test_the_modes_and_hooks_around_a_probe_see_nothing_of_it_and_stay():
+    class Noting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    layer, x, seen, saved = nn.Linear(4, 4), torch.ones(6, 4), [], []
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(1) or tensor, lambda tensor: tensor)
+    with FlopCounterMode(display=False) as flops, hooks, Noting():
+        assert unasked(layer, x).verdict == "passed"
+        assert (flops.get_total_flops(), seen, saved) == (0, [], [])
+        layer(x)
+        assert all([flops.get_total_flops(), seen, saved])
 
 
 def test_a_global_hook_on_modules_sees_no_copy():
