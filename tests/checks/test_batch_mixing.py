@@ -191,7 +191,7 @@ def softmax_between_layers(dim, samples=(BATCH,)):
 
 def test_a_sign_asks_for_a_trace_and_does_not_pass_without_one():
     said = list(MixingInTrace().judge(softmax_between_layers(0), Traces(), None, None))
-    assert list(map(type, said)) == [Unchanged, Suspicion, Undecided]
+    assert list(map(type, said)) == [Suspicion, Undecided]
 
 
 @pytest.mark.parametrize("graphs", [softmax_between_layers(-1), softmax_between_layers(0, samples=())])

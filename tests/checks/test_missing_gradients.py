@@ -224,3 +224,13 @@ def test_a_sign_that_no_trace_may_settle_is_no_all_clear(capsys):
 
     fit(Model(), GradGuard(trace=False))
     assert "skipped (the graph shows a sign of a loss term without a gradient" in capsys.readouterr().err
+
+
+def test_a_gradient_that_is_now_zero_and_now_noise_is_one_finding():
+    class Model(Classifier):
+        def forward(self, x):
+            scale = 1.0 if self.global_step % 10 == 5 else 0.0
+            return self.head(torch.sigmoid(self.encoder(x) - 40) * scale + x.repeat(1, 2))
+
+    finding = only(alerts(watch(MissingGradients(), Model(), steps=70)))
+    assert (finding.code, finding.subjects) == ("zero-gradient", ENCODER)

@@ -88,7 +88,7 @@ class MissingRule(Rule):
             # Under layer drop every layer seems to take turns, but an idle one has no say in the loss.
             missing &= ~self._idle(parameters, missing) | parameters.mask(trace.names(cut_off(trace)))
             # Biases and gains may share a matrix's cause, but healthy ones are often noise.
-            tiny = (self.faint >= TRACE_AHEAD * self.patience) & ~self.missing.astype(bool) & ~reported & noisy.any()
+            tiny = (self.faint >= TRACE_AHEAD * self.patience) & ~(missing | self.absent | reported) & noisy.any()
             bits = trace.mask(parameters.select(missing)), trace.mask(parameters.select(tiny))
             unexplained = missing.copy()
             for cause in find_causes(trace, *bits):
