@@ -12,6 +12,8 @@ from lightning_gradguard import GradGuard, MissingGradients
 
 
 def traced_steps(kind, steps=260, **arguments):
+    if not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):
+        pytest.skip("this torch cannot say whether a saved tensor is safe to read, so a loss at rest is traced")
     traced, clean = [], torch.overrides.has_torch_function
 
     class Looking(kind):
@@ -101,6 +103,9 @@ def test_heads_that_take_turns_are_traced_once_each():
 @pytest.mark.parametrize("backward", [torch.Tensor.backward, torch.autograd.backward])
 @pytest.mark.parametrize("announced", [False, True])
 def test_the_graph_of_a_direct_backward_is_read_too(backward, announced):
+    if "handle_torch_function" not in backward.__code__.co_names:
+        pytest.skip("in this torch no mode sees the call")
+
     class Detached(ManualClassifier):
         def training_step(self, batch, batch_idx):
             self.optimizers().zero_grad()
