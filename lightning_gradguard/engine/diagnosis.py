@@ -145,7 +145,7 @@ class Diagnosis:
     def _same_but_for_the_line(self, symptom: Symptom) -> list[_Case]:
         """One rule may find the line that another could not."""
         cases = self._same_as(replace(symptom, location=None)) if symptom.subjects else []
-        return [case for case in cases if set(case.open_subjects) == set(symptom.subjects)]
+        return [c for c in cases if c.symptom.rule != symptom.rule and set(c.open_subjects) == set(symptom.subjects)]
 
     def _is_known_to_another_rule(self, symptom: Symptom) -> bool:
         known = {

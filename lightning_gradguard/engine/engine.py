@@ -35,6 +35,7 @@ from lightning_gradguard.evidence.optimizers import Optimizers
 from lightning_gradguard.evidence.probes import Probes
 from lightning_gradguard.evidence.window import Window
 from lightning_gradguard.findings import CheckStatus
+from lightning_gradguard.source.keeping import keep_sources
 from lightning_gradguard.tracing.origins import Origins
 
 _ITSELF = "GradGuard"
@@ -172,6 +173,7 @@ class Engine:
             missing.setdefault(Leftovers, setup.clears_gradients)
         drops = skip_step is not None and (skip_step or self._action.ends_on("non-finite"))
         model = Model(classes_of(module), host.manual, setup.planned_steps, host.world_size, drops)
+        self._failures.attempt("source", keep_sources, model.classes.values())
         requests = self._requests if self._reports.takes_histograms else replace(self._requests, histograms=None)
         parts = self._planner, self._failures, requests, self._judge.wants, self._origins
         readers = Readers(host, module, setup, model, *parts, may_replay=options.replay)

@@ -96,9 +96,12 @@ def test_code_without_source_has_a_line_but_no_excerpt():
 
 
 @pytest.mark.parametrize("edited", ["# new\n" + STOP, STOP.replace(".detach()", ".negate()"), "def (", ""])
-@pytest.mark.parametrize(("edit_at", "excerpt"), [(0, ""), (10, "return 2 * h.detach() + 1")])
+@pytest.mark.parametrize(("edit_at", "excerpt"), [(None, ""), (10, "return 2 * h.detach() + 1")])
 def test_a_file_edited_during_the_run_never_shows_the_new_text(tmp_path, edited, edit_at, excerpt):
     stop = load(tmp_path / "net.py", STOP.format(comment=""))
+
+    if edit_at is None:  # before training
+        (tmp_path / "net.py").write_text(edited.format(comment=""))
 
     class Edited(Classifier):
         def forward(self, x):
