@@ -7,11 +7,8 @@ import logging
 import math
 import warnings
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import lightning.pytorch
-import pytorch_lightning
-from lightning.pytorch import Trainer
 from torch import nn
 from torch.nn.parameter import is_lazy
 
@@ -19,9 +16,12 @@ from lightning_gradguard.checks.constant_loss import ConstantLoss
 from lightning_gradguard.common.settings import SettingError, positive_int
 from lightning_gradguard.findings import Finding
 from lightning_gradguard.guard import GradGuard
-from lightning_gradguard.hosts.lightning.callback import EitherCallback
+from lightning_gradguard.hosts.lightning.packages import PACKAGES, EitherCallback, package_of
 from lightning_gradguard.hosts.snapshot import restoring
 from lightning_gradguard.probing.randomness import preserved_randomness
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 __all__ = ["assert_trains"]
 
@@ -59,7 +59,7 @@ def assert_trains(
     """
     __tracebackhide__ = True
     steps = positive_int("steps", steps)
-    if not isinstance(module, lightning.pytorch.LightningModule | pytorch_lightning.LightningModule):
+    if package_of(module, "LightningModule") is None:
         raise SettingError(
             f"`module` must be a LightningModule, not {type(module).__name__}; `explain` takes any module"
         )
@@ -93,7 +93,7 @@ def assert_trains(
 
 
 def _fit(module: Any, data: Any, steps: int, guard: GradGuard | None, given: dict[str, Any]) -> GradGuard:
-    package: Any = lightning.pytorch if isinstance(module, lightning.pytorch.LightningModule) else pytorch_lightning
+    package: Any = package_of(module, "LightningModule")
     settings: dict[str, Any] = dict.fromkeys(_WITHOUT_OUTPUT, False)
     # It swallows every call, such as `self.logger.experiment.add_scalar`.
     settings["logger"] = package.loggers.logger.DummyLogger()
@@ -118,7 +118,7 @@ def _listed(callbacks: Any) -> list[Any]:
 def _quieten_lightning(undo: ExitStack) -> None:
     undo.enter_context(warnings.catch_warnings())
     warnings.filterwarnings("ignore", message=".*(many workers|GPU available|logging interval|`val_dataloader`)")
-    for name in ("lightning.pytorch", "pytorch_lightning"):
+    for name in PACKAGES:
         logger = logging.getLogger(f"{name}.utilities.rank_zero")
         undo.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.WARNING)

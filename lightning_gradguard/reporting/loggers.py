@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from lightning_gradguard.reporting.document import FILE_NAME, as_json
@@ -12,14 +13,28 @@ from lightning_gradguard.reporting.report import Report, Writer
 from lightning_gradguard.reporting.terminal import full_text
 
 
-class AnyLogger(Writer):
+class LoggerWriter(Writer):
+    """Writes through one of Lightning's loggers.
+
+    Args:
+        logger: That logger.
+        position: Where a step lies on the axis of the user's curves.
+    """
+
+    def __init__(self, logger: Any, position: Callable[[int], int]) -> None:
+        self._logger, self._position = logger, position
+
+    def _prefixed(self, tag: str) -> str:
+        """The name that the logger's ``log_metrics`` would give it."""
+        prefix = getattr(self._logger, "_prefix", "")
+        return f"{prefix}{self._logger.LOGGER_JOIN_CHAR}{tag}" if prefix else tag
+
+
+class AnyLogger(LoggerWriter):
     """Every logger takes scalars."""
 
     takes_parameter_curves = True
-
-    def __init__(self, logger: Any) -> None:
-        self._logger = logger
-        self._step = 0
+    _step = 0
 
     def folder(self) -> str | None:
         """Where this run's files go. For a logger that does not say, it is where Lightning puts checkpoints."""
@@ -34,7 +49,7 @@ class AnyLogger(Writer):
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         # A probe's verdict arrives some steps late, and many loggers expect steps in order.
         self._step = max(self._step, step)
-        self._logger.log_metrics(dict(values), step=self._step)
+        self._logger.log_metrics(dict(values), step=self._position(self._step))
 
 
 class Table(AnyLogger):
@@ -46,6 +61,8 @@ class Table(AnyLogger):
         table = self._logger.experiment
         rows, columns = list(table.metrics), list(table.metrics_keys)
         try:
+            if local := local_path(table.log_dir):
+                local.mkdir(parents=True, exist_ok=True)
             super().scalars(step, values)
             self._logger.save()
         except OSError:
@@ -55,15 +72,35 @@ class Table(AnyLogger):
 
 
 class MLflow(AnyLogger):
-    """Gets the report as artifacts. It has no histograms."""
+    """It has no histograms."""
 
     def folder(self) -> None:
         return None
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         # Lightning warns about any other character, and MLflow rejects longer names.
-        super().scalars(step, {re.sub(r"[^\w/. -]", "_", tag, flags=re.ASCII)[:250]: x for tag, x in values.items()})
+        room = 250 - len(self._prefixed(""))
+        super().scalars(step, {re.sub(r"[^\w/. -]", "_", tag, flags=re.ASCII)[:room]: x for tag, x in values.items()})
+
+
+class MLflowArtifacts(LoggerWriter):
+    """Training waits for an upload, so there is one only when a warning or an error changes, and at the end."""
+
+    _alerts: frozenset[tuple[object, ...]] = frozenset()
 
     def publish(self, report: Report) -> None:
-        self._logger.experiment.log_text(self._logger.run_id, as_json(report), FILE_NAME)
-        self._logger.experiment.log_text(self._logger.run_id, full_text(report), "gradguard.txt")
+        alerts = frozenset(
+            (f.code, f.severity, f.step, f.subjects, f.location, f.resolved_step)
+            for f in report.findings
+            if f.severity != "info"
+        )
+        if report.final or alerts != self._alerts:
+            self._alerts = alerts
+            self._logger.experiment.log_text(self._logger.run_id, as_json(report), FILE_NAME)
+            self._logger.experiment.log_text(self._logger.run_id, full_text(report), "gradguard.txt")
+
+
+def local_path(location: str | os.PathLike[str]) -> Path | None:
+    """None on another file system. As in Lightning, ``~`` is the home folder."""
+    location = os.fspath(location).removeprefix("file://")
+    return None if "://" in location else Path(os.path.expanduser(location))

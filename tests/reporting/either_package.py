@@ -5,7 +5,7 @@ from kit import QUIET, classification
 from torch import nn
 
 
-def train(package, logger, *callbacks, after_batch=lambda step: None, **trainer_arguments):
+def train(package, logger, *callbacks, after_batch=lambda step: None, axis=None, **trainer_arguments):
     """The optimizer holds only the head: one `stale-weights` error. The loss is logged at every fifth step."""
 
     class Model(package.LightningModule):
@@ -16,6 +16,8 @@ def train(package, logger, *callbacks, after_batch=lambda step: None, **trainer_
         def training_step(self, batch, batch_idx):
             loss = nn.functional.cross_entropy(self.head(self.encoder(batch[0])), batch[1])
             self.log("loss", loss)
+            if axis:
+                self.log("step", float(axis(self.global_step)))
             return loss
 
         def on_train_batch_end(self, *_):

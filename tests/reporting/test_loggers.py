@@ -1,5 +1,6 @@
 import csv
 import html
+import shutil
 from pathlib import Path
 
 import lightning
@@ -12,6 +13,7 @@ from reporting.either_package import train
 from tensorboard.plugin_util import markdown_to_safe_html
 
 from lightning_gradguard import Check, GradCheck, GradGuard, GradientHistograms, Symptom
+from lightning_gradguard.dashboard import history, records
 
 
 def logged(model, guard, **arguments):
@@ -156,3 +158,68 @@ def test_a_logger_that_refuses_our_curves_is_dropped_and_the_checks_go_on():
 
     guard = watch(GradGuard(), ForgottenEncoder(), logger=Picky())
     assert [finding.code for finding in guard.findings] == ["check-failed", "stale-weights"]
+
+
+def tab_of(run):
+    tags = [tag for tag in run.Tags()["tensors"] if tag.startswith("gradguard/tab/")]
+    latest = {tag: run.Tensors(tag)[-1].tensor_proto.tensor_content for tag in tags}
+    return records.unpack(latest[records.REPORT_TAG])[0]["report"], history.assemble(latest)
+
+
+def test_curves_follow_a_prefix_and_a_logged_step_while_the_tab_keeps_its_own():
+    board, table = TensorBoardLogger("logs", prefix="fold"), CSVLogger("table", prefix="fold")
+    guard = GradGuard(gradcheck=GradCheck(modules="head"))
+    train(lightning.pytorch, [board, table], guard, axis=lambda step: 7 + 16 * step, log_every_n_steps=1)
+    run = events(board.log_dir)
+    axis, tags = list(curve(run, "fold-loss")), run.Tags()
+    assert list(curve(run, "fold-gradguard/total_grad_norm")) == [axis[n] for n in (0, 1, 2, 4, *range(9, 60, 10))]
+    assert {event.step for tag in tags["scalars"] if "/" in tag for event in run.Scalars(tag)} <= set(axis)
+    assert {event.step for event in run.Histograms("fold-gradguard/gradients/head.weight")} <= set(axis)
+    assert not [tag for tag in tags["scalars"] + tags["histograms"] if tag.startswith("gradguard")]
+    assert "fold-gradguard/report/text_summary" in tags["tensors"]
+    report, heat_map = tab_of(run)
+    assert (report["step"], heat_map.last) == (59, 59)
+    rows = csv.DictReader(Path(table.log_dir, "metrics.csv").read_text().splitlines())
+    assert [int(row["step"]) for row in rows if row["fold-gradguard/errors"]][-1] == axis[-1]
+
+
+def test_a_step_that_is_logged_per_epoch_leaves_the_axis_of_batches():
+    class Model(Logging):
+        def on_train_epoch_end(self):
+            self.log_dict({"score": 1.0, "step": float(self.current_epoch)})
+
+    run = logged(Model(), GradGuard(), log_every_n_steps=1)
+    assert max(curve(run, "gradguard/errors")) == max(curve(run, "total")) == 59
+
+
+class WithSaveDir(Logger):
+    name, version, save_dir = "own", 0, "~/logs"
+
+    def log_hyperparams(self, params):
+        pass
+
+    def log_metrics(self, metrics, step=None):
+        pass
+
+
+@pytest.mark.parametrize("make", [CSVLogger, TensorBoardLogger, lambda _: WithSaveDir()], ids=["csv", "board", "own"])
+def test_a_tilde_is_the_home_folder(make, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    fit(Classifier(), GradGuard(), steps=2, logger=make("~/logs"))
+    assert [path.name for path in Path().iterdir()] == ["home"]
+    assert only(list(Path("home/logs").rglob("gradguard.json")))
+
+
+@pytest.mark.parametrize("deleted_at", [0, 25, 59])
+def test_deleted_log_folders_are_made_again_and_the_tab_is_whole(deleted_at):
+    class Model(Classifier):
+        def on_train_batch_end(self, *_):
+            if self.global_step - 1 == deleted_at:
+                shutil.rmtree("logs")
+
+    board, table = TensorBoardLogger("logs/board"), CSVLogger("logs/table")
+    assert alerts(watch(GradGuard(), Model(), steps=65, logger=[board, table])) == []
+    report, heat_map = tab_of(events(board.log_dir))
+    assert (report["final"], heat_map.starts[0], heat_map.last) == (True, 0, 64)
+    assert list(csv.DictReader(Path(table.log_dir, "metrics.csv").read_text().splitlines()))[-1]["step"] == "64"
+    assert Path(board.log_dir, "gradguard.json").exists()

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import Self, override
@@ -19,17 +18,13 @@ from lightning_gradguard.engine.judging import AnyCheck
 from lightning_gradguard.engine.options import Options
 from lightning_gradguard.engine.results import Results
 from lightning_gradguard.findings import Finding, ProbeResult
-from lightning_gradguard.hosts.lightning.host import TrainerHost, accumulates, logging_step
+from lightning_gradguard.hosts.lightning.axis import logging_step
+from lightning_gradguard.hosts.lightning.host import TrainerHost, accumulates
+from lightning_gradguard.hosts.lightning.packages import EitherCallback
 from lightning_gradguard.hosts.lightning.strategies import at_worker_exit
 
 if TYPE_CHECKING:
-    EitherCallback = Callback
-else:
-    import pytorch_lightning
-
-    class EitherCallback(Callback, pytorch_lightning.Callback):
-        """Both packages' Trainers test for their own class."""
-
+    from lightning.pytorch import LightningModule, Trainer
 
 PICKLE_FORMAT = 2
 # Lightning attaches these bound methods of the module to every callback.
@@ -158,6 +153,7 @@ class EngineCallback(EitherCallback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if self._engine is not None:
+            cast(TrainerHost, self._engine.host).axis.note_batch(trainer)
             self._engine.end_batch(outputs)
 
     @override

@@ -5,34 +5,26 @@ from __future__ import annotations
 import weakref
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_gradguard.common.names import class_names
 from lightning_gradguard.engine.host import Setup
 from lightning_gradguard.evidence.optimizers import Schedulers
 from lightning_gradguard.evidence.parameters import Floats
 from lightning_gradguard.evidence.traces import Beginning
 from lightning_gradguard.hosts.lightning import strategies
+from lightning_gradguard.hosts.lightning.axis import Axis
 from lightning_gradguard.hosts.lightning.monitor import Monitored
 from lightning_gradguard.hosts.lightning.replay import replay
-from lightning_gradguard.reporting.event_files import TensorBoard
-from lightning_gradguard.reporting.loggers import AnyLogger, MLflow, Table
+from lightning_gradguard.hosts.lightning.writers import writers_for
 from lightning_gradguard.reporting.report import Writer
-from lightning_gradguard.reporting.report_file import ReportFile
-from lightning_gradguard.reporting.weights_and_biases import WeightsAndBiases
 from lightning_gradguard.tracing.recorder import Recorder
 
-_WRITERS: dict[str, type[AnyLogger]] = {
-    "TensorBoardLogger": TensorBoard,
-    "WandbLogger": WeightsAndBiases,
-    "MLFlowLogger": MLflow,
-    "CSVLogger": Table,
-}
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
 
 
 class TrainerHost:
@@ -45,6 +37,7 @@ class TrainerHost:
         self.rank, self.world_size, self.device = trainer.global_rank, trainer.world_size, trainer.strategy.root_device
         self.in_child = strategies.runs_in_child_process(trainer)
         self._identity, self._monitored = weakref.ref(trainer), Monitored(trainer)
+        self.axis = Axis()
 
     def is_continued_by(self, trainer: Trainer, module: LightningModule) -> bool:
         return self._identity() is trainer and self._module() is module and trainer.global_step > 0
@@ -65,12 +58,7 @@ class TrainerHost:
         )
 
     def writers(self) -> Mapping[str, Writer]:
-        loggers = [_writer_for(logger) for logger in self._trainer.loggers]
-        writers: dict[str, Writer] = {"report file": ReportFile(loggers)} if loggers else {}
-        for logger, writer in zip(self._trainer.loggers, loggers, strict=True):
-            name = f"logging to {type(logger).__name__}"
-            writers[f"{name} {len(writers)}" if name in writers else name] = writer
-        return writers
+        return writers_for(self._trainer, self.axis)
 
     def optimizers(self) -> Sequence[Optimizer]:
         return self._trainer.optimizers
@@ -118,11 +106,6 @@ class TrainerHost:
         self._trainer.should_stop = True
 
 
-def logging_step(trainer: Trainer) -> int:
-    """The x-axis of Lightning's scalars, which unlike ``global_step`` does not count each optimizer."""
-    return trainer.fit_loop.epoch_loop._batches_that_stepped
-
-
 def accumulates(trainer: Trainer) -> bool:
     """Whether the present batch only adds to the gradients, with no optimizer step."""
     return trainer.accumulate_grad_batches > 1 and trainer.fit_loop._should_accumulate()
@@ -136,8 +119,3 @@ def _planned_steps(trainer: Trainer) -> int | None:
         return None
     steps = trainer.estimated_stepping_batches
     return int(steps) if 0 < steps < float("inf") else None
-
-
-def _writer_for(logger: Any) -> AnyLogger:
-    known = (_WRITERS[name] for name in class_names(logger) if name in _WRITERS)
-    return next(known, AnyLogger)(logger)

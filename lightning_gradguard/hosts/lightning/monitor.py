@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
+from lightning_gradguard.hosts.lightning.packages import EitherCallback
 from lightning_gradguard.reporting.curves import ERRORS
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
 
 
 class Monitored:
@@ -28,7 +31,7 @@ class Monitored:
             _set(trainer, errors)
 
 
-class _StartAtZero(Callback):
+class _StartAtZero(EitherCallback):
     """Lightning empties its metrics after ``setup``, and a monitor may look before the first gradient is read."""
 
     @override

@@ -7,10 +7,9 @@ import inspect
 from collections import deque
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torchmetrics import Metric
 
@@ -28,6 +27,9 @@ from lightning_gradguard.probing.sandbox import NoCommunication
 from lightning_gradguard.tracing.eager import eager
 from lightning_gradguard.tracing.mode import Enough, recording
 from lightning_gradguard.tracing.recorder import Recorder
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 _MAX_ATTRIBUTE = 1_000_000
 

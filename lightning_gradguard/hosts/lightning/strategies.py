@@ -6,15 +6,17 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from multiprocessing.util import Finalize
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_gradguard.common.names import class_names
 from lightning_gradguard.evidence.parameters import Floats
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 _UNREADABLE = {
     "DeepSpeedStrategy": "DeepSpeed keeps the gradients to itself",
