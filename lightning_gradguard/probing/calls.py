@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import BuiltinMethodType, MethodType
@@ -13,6 +12,7 @@ from torch.autograd import Function
 
 from lightning_gradguard.probing import internals
 from lightning_gradguard.probing.copying import DataCopier, Path
+from lightning_gradguard.source.arguments import parameters_of
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Call:
         if self.function or isinstance(written, nn.Module):
             written = written.forward
         try:
-            parameters = inspect.signature(written).parameters.values()
+            parameters = parameters_of(written)
         except (TypeError, ValueError):
             return [str(index) for index in range(len(self.args))]
         names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]

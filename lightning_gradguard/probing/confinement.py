@@ -67,7 +67,8 @@ _NATIVE_CALLABLES = (
 _METACLASSES = (type(Function), abc.ABCMeta, type)
 # What making a class sets anew, and what must not run for a copy.
 _NOT_COPIED = {"__dict__", "__weakref__", "__slots__", "__del__", "__init_subclass__"}
-_NOT_COPIED |= {"_abc_impl", "_backward_cls", "__annotations__", "__orig_bases__", "__orig_class__", "__parameters__"}
+_NOT_COPIED |= {"_abc_impl", "_backward_cls", "__orig_bases__", "__orig_class__", "__parameters__"}
+_NOT_COPIED |= {"__annotations__", "__annotations_cache__", "__annotate_func__"}
 _SHARED = ("__dataclass_fields__", "__dataclass_params__")
 _REPLACED: dict[int, Any] = {
     id(print): Silent(),

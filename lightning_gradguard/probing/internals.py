@@ -139,11 +139,6 @@ def never_compile(code: CodeType) -> None:
     skip_code(code)
 
 
-def inside_custom_forward() -> bool:
-    """Tell the ``forward`` of a Function, which turns off both modes of differentiation, from ``no_grad``."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-
-
 def function_of(node: object) -> type[Function] | None:
     """The custom Function behind a node of the graph."""
     return getattr(node, "_forward_cls", None)

@@ -19,9 +19,9 @@ _PUBLIC = (Tensor, torch.autograd.Function, *vars(nn).values(), *vars(torch.dist
 _TORCH_CLASSES = {base for each in _PUBLIC if isinstance(each, type) for base in each.__mro__[:-1]}
 _NOT_THE_USERS = ("lightning_gradguard.", "typing_extensions")  # the latter wraps what torch has deprecated
 _PRINTING = {"__repr__", "__str__", "__format__"}
-# These make, find, compare or print an enum's members.
+# These make, find, compare, annotate or print an enum's members.
 _ENUM_BASICS = {"__new__", "__new_member__", "_new_member_", "__init__", "_generate_next_value_", "_missing_"}
-_ENUM_BASICS |= {"__eq__", "__hash__", *_PRINTING}
+_ENUM_BASICS |= {"__eq__", "__hash__", "__annotate_func__", *_PRINTING}
 _CONSTANTS = (type(None), int, float, complex, str, bytes, torch.dtype, enum.Enum)
 
 

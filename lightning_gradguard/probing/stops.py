@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_gradguard.probing import internals
 from lightning_gradguard.probing.copying import operands_in
 from lightning_gradguard.source.frames import Stack, current_stack
+from lightning_gradguard.tracing.custom_functions import inside_custom_forward
 
 
 class HeldStops(TorchFunctionMode):
@@ -48,7 +48,7 @@ class HeldStops(TorchFunctionMode):
         self.hooked |= func is Tensor.register_hook
         attached = any(tensor.requires_grad for tensor in operands_in([args, list(kwargs.values())]))
         result = func(*args, **kwargs)
-        return self._hold(result) if attached and not internals.inside_custom_forward() else result
+        return self._hold(result) if attached and not inside_custom_forward() else result
 
     def _hold(self, value: Any) -> Any:
         if isinstance(value, tuple | list) and not isinstance(value, torch.Size):

@@ -24,6 +24,8 @@ from lightning_gradguard.probing import internals
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.limits import Inconclusive
 from lightning_gradguard.probing.sandbox import in_sandbox
+from lightning_gradguard.source.arguments import arguments_of, function_behind
+from lightning_gradguard.tracing.custom_functions import inside_custom_forward
 
 Listener = Callable[[Call, FrameType], None]
 """Gets a call that begins, and the frame of its ``forward``."""
@@ -65,12 +67,12 @@ def watching_functions(functions: Sequence[type[Function]], listener: Listener) 
     """Also sees other Functions that share the code of a ``forward``, such as those of one factory."""
 
     def handle(frame: FrameType) -> None:
-        args, kwargs = _arguments(frame)
+        args, kwargs = arguments_of(frame)
         if args and (function := internals.function_of(type(args[0]))):
             if _code_of(function.forward) is frame.f_code:  # else it is a subclass that calls its base
                 # Without the defaults that Python has filled in: a backward returns nothing for those.
                 listener(Call(function.apply, args[1 : 1 + len(args[0].needs_input_grad)], kwargs), frame)
-        elif internals.inside_custom_forward():
+        elif inside_custom_forward():
             for function in functions:
                 if _code_of(function.forward) is frame.f_code:
                     listener(Call(function.apply, args, kwargs), frame)
@@ -84,15 +86,7 @@ def forward_code(module: nn.Module) -> CodeType | None:
 
 
 def _code_of(function: Any) -> CodeType | None:
-    for wrapper in ("func", "__func__"):  # a partial, a method
-        function = getattr(function, wrapper, function)
-    return getattr(function, "__code__", None)
-
-
-def _arguments(frame: FrameType) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    code, (names, rest, keywords, values) = frame.f_code, inspect.getargvalues(frame)
-    args = (*(values[name] for name in names[: code.co_argcount]), *(values[rest] if rest else ()))
-    return args, dict(values[keywords]) if keywords else {}
+    return getattr(function_behind(function), "__code__", None)
 
 
 @contextmanager

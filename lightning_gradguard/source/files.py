@@ -10,6 +10,7 @@ import tokenize
 from collections.abc import Iterator
 from functools import cached_property
 from types import CodeType
+from typing import Any
 
 _MAX_FILES = 256
 _MAX_VERSIONS = 4
@@ -111,13 +112,27 @@ def _parse(text: str) -> ast.Module | None:
 
 
 def _replace_dubious_tests(tree: ast.Module) -> None:
-    """The compiler warns of ``x is 1`` and of ``assert (x, "why")``."""
+    """The compiler warns of ``x is 1``, of ``assert (x, "why")`` and of a jump out of ``finally``."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Assert) and isinstance(node.test, ast.Tuple):
             node.test = ast.copy_location(ast.Name(_INEXACT, ast.Load()), node.test)
         elif isinstance(node, ast.Compare) and _tests_identity_of_literal(node):
             node.left = ast.copy_location(ast.Name(_INEXACT, ast.Load()), node.left)
             node.ops = [ast.Eq() for _ in node.ops]
+        elif final := getattr(node, "finalbody", None):
+            _replace_jumps(final)
+
+
+def _replace_jumps(block: list[Any]) -> None:
+    for index, node in enumerate(block):
+        if isinstance(node, ast.Return | ast.Break | ast.Continue):
+            name = ast.copy_location(ast.Name(_INEXACT, ast.Load()), node)
+            # The value may hold functions of its own.
+            parts = [name, *([node.value] if isinstance(node, ast.Return) and node.value else [])]
+            block[index] = ast.copy_location(ast.Expr(ast.copy_location(ast.List(parts, ast.Load()), node)), node)
+        elif not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            for field in ("body", "orelse", "handlers", "cases"):
+                _replace_jumps(getattr(node, field, []))
 
 
 def _tests_identity_of_literal(node: ast.Compare) -> bool:

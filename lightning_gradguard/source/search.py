@@ -22,8 +22,10 @@ _BY_NAME = ("register_parameter", "add_module", "register_module", "setattr")
 def methods_of(kind: type) -> Iterator[CodeType]:
     """The methods of a class and its bases, outside the frameworks."""
     for base in kind.__mro__:
-        for member in vars(base).values():
-            code = code_of(member) if callable(member) and not isinstance(member, type) else None
+        for name, member in vars(base).items():
+            # From Python 3.14 on, a class keeps its annotations as a function.
+            is_method = callable(member) and not isinstance(member, type) and name != "__annotate_func__"
+            code = code_of(member) if is_method else None
             if code is not None and origin_of(code.co_filename) != "framework":
                 yield code
 

@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lightning_gradguard.common.failures import OWN_ERRORS
 from lightning_gradguard.common.names import clean, is_within
 from lightning_gradguard.source.frames import Stack
+from lightning_gradguard.source.literals import is_literal_in
 from lightning_gradguard.tracing import fits, operations
 from lightning_gradguard.tracing.graph import Graph, leaves_of
 from lightning_gradguard.tracing.magnitudes import is_readable, largest
@@ -282,9 +283,9 @@ class Recorder:
         given = [*args, *(kwargs[key] for key in ("margin", "other", "min") if key in kwargs)]
         numbers = [n for n in given if isinstance(n, float | int | np.floating) and id(n) not in self._numbers]
         if numbers:
-            literals = value.site.stack[0].code.co_consts if value.site.stack else numbers
+            stack = value.site.stack
             value.numbers = tuple(float(number) for number in numbers)
-            value.computed_operand = any(all(number is not literal for literal in literals) for number in numbers)
+            value.computed_operand = bool(stack) and not all(is_literal_in(stack[0].code, n) for n in numbers)
         if self.trace.deep and value.name in _LOSSES and len(value.inputs) >= 2:
             learned = [source.flow > BATCH for source in value.inputs[:2]]
             tensors = [operand for operand in (*args, *kwargs.values()) if isinstance(operand, Tensor)][:2]

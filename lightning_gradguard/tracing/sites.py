@@ -11,11 +11,11 @@ import torch
 
 from lightning_gradguard.source.files import remember
 from lightning_gradguard.source.frames import Frame, is_forwarding, is_generated, origin_of
+from lightning_gradguard.tracing.custom_functions import all_functions, function_run_by, inside_custom_forward
 from lightning_gradguard.tracing.record import Site
 
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 _OPTIMIZERS = os.path.join(_TORCH, "optim", "")
-_FUNCTIONS = os.path.join(_TORCH, "autograd", "function.py")
 _COMPILED = os.path.join(_TORCH, "_functorch", "_aot_autograd", "")
 _OPERATORS = os.path.join(_TORCH, "_higher_order_ops", ""), os.path.join(_TORCH, "nn", "attention", "")
 _OURS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
@@ -33,6 +33,9 @@ def site_of(frame: FrameType | None, module_names: Mapping[int, str]) -> Site | 
     frames: list[Frame] = []
     inside_torch = True
     function_depth = 0
+    functions = all_functions() if inside_custom_forward() else {}
+    # The name stays so if the forward is no plain function.
+    site.function = "Function" if functions else ""
     while frame is not None:
         code = frame.f_code
         kind = _kind(code.co_filename)
@@ -54,9 +57,8 @@ def site_of(frame: FrameType | None, module_names: Mapping[int, str]) -> Site | 
                 site.callee = code.co_name
             if code.co_name == "_call_impl" and site.module is None:
                 site.module = module_names.get(id(frame.f_locals.get("self")))
-            elif code.co_name == "apply" and code.co_filename == _FUNCTIONS:
-                site.function = getattr(frame.f_locals.get("cls"), "__name__", "Function")
-                function_depth = len(frames)
+        if functions and (function := function_run_by(frame, functions)):
+            site.function, function_depth = function.__name__, len(frames)
         frame = frame.f_back
     site.stack = tuple(frames)
     if site.function:

@@ -406,14 +406,16 @@ def test_reading_source_neither_warns_nor_touches_the_filters(tmp_path, monkeypa
     path.write_text(
         'def escapes(x):\n    return "\\d+\\\\d", b"\\.", r"\\w", f"{x}\\s"\n'
         "def tests(x):\n    assert (x, 'why')\n    return x is 1 or x is not ''\n"
+        "def jumps(x):\n    for _ in x:\n        try: pass\n        finally:\n"
+        "            if x: break\n            return x\n"
     )
     names = {}
     assert len(warnings_of(lambda: exec(compile(path.read_text(), path, "exec"), names), "always")) >= 4
     with warnings.catch_warnings(record=True) as caught, monkeypatch.context() as patch:
         warnings.simplefilter("always")
         patch.delattr(warnings, "catch_warnings")
-        sources = [locate_function(names[name]).source for name in ("escapes", "tests")]
-    assert (sources, caught) == (["def escapes(x):", "def tests(x):"], [])
+        sources = [locate_function(names[name]).source for name in ("escapes", "tests", "jumps")]
+    assert (sources, caught) == (["def escapes(x):", "def tests(x):", "def jumps(x):"], [])
 
 
 # Size

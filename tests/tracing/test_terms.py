@@ -528,6 +528,14 @@ def number_that_scales_beside_a_constant(net, x, y):
 
 
 @correct
+def whole_numbers_beside_a_term_that_a_number_chooses(net, x, y):
+    h = net.body(x)
+    terms = [F.cross_entropy(net.head(h), y), F.multi_margin_loss(net.head(h), y)]
+    choice = round(h.std().item()) % 2
+    return terms[choice] + 7 - -1
+
+
+@correct
 def log_sum_exp_with_two_detaches(net, x, y):
     h = net.body(x)
     logits = net.head(h)

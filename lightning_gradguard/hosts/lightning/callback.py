@@ -100,7 +100,7 @@ class EngineCallback(EitherCallback):
         host = TrainerHost(trainer, pl_module)
         self._engine = Engine(host, guards[0][0] if guards else Options(), checks, owners)
         if host.in_child:
-            at_worker_exit(self._engine.finish)
+            at_worker_exit(trainer, self._engine.finish)
         if earlier and isinstance(earlier.host, TrainerHost) and earlier.host.is_continued_by(trainer, pl_module):
             self._engine.restore(earlier.state())
 

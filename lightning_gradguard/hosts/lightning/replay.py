@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import inspect
 from collections import deque
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -24,6 +23,7 @@ from lightning_gradguard.hosts.snapshot import (
 )
 from lightning_gradguard.probing.randomness import preserved_randomness
 from lightning_gradguard.probing.sandbox import NoCommunication
+from lightning_gradguard.source.arguments import parameters_of
 from lightning_gradguard.tracing.eager import eager
 from lightning_gradguard.tracing.mode import Enough, recording
 from lightning_gradguard.tracing.recorder import Recorder
@@ -62,7 +62,7 @@ def replay(trainer: Trainer, beginning: Beginning, recorder: Recorder, passes: i
 
 def _call_training_step(module: Any, data: Any, index: int) -> Any:
     """Call ``training_step`` as Lightning does, which passes the index only if it is taken."""
-    takes_index = len(inspect.signature(module.training_step).parameters) > 1
+    takes_index = len(parameters_of(module.training_step)) > 1
     return module.training_step(data, index) if takes_index else module.training_step(data)
 
 

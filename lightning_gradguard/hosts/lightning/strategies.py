@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Callable, Sequence
 from multiprocessing.util import Finalize
 from typing import TYPE_CHECKING, Any
@@ -42,15 +41,22 @@ def runs_in_child_process(trainer: Trainer) -> bool:
     return bool({"_MultiProcessingLauncher", "_XLALauncher"} & set(class_names(trainer.strategy.launcher)))
 
 
-def at_worker_exit(callback: Callable[[BaseException], None]) -> None:
+def at_worker_exit(trainer: Trainer, callback: Callable[[BaseException], None]) -> None:
     """Be told what ends this child process. Lightning calls ``on_exception`` only in the parent."""
+    run_stage = trainer._run_stage
 
-    def tell() -> None:
-        ending = sys.exc_info()[1] or SystemExit()
-        callback(ending.__context__ or ending)
+    # Newer Pythons have forgotten the exception by the time that they run a finaliser.
+    def run_and_tell() -> Any:
+        del trainer._run_stage  # it could not be pickled
+        try:
+            return run_stage()
+        except BaseException as ending:
+            callback(ending)
+            raise
 
-    # Unlike `atexit`, this also runs in a forked process.
-    Finalize(None, tell, exitpriority=100)
+    trainer._run_stage = run_and_tell  # type: ignore[method-assign]
+    # For an end outside the loops. Unlike `atexit`, this also runs in a forked process.
+    Finalize(None, callback, (SystemExit(),), exitpriority=100)
 
 
 def rejects_unused_parameters(trainer: Trainer) -> list[str] | None:
