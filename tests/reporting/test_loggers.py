@@ -218,7 +218,7 @@ def test_deleted_log_folders_are_made_again_and_the_tab_is_whole(deleted_at):
                 shutil.rmtree("logs")
 
     board, table = TensorBoardLogger("logs/board"), CSVLogger("logs/table")
-    assert alerts(watch(GradGuard(), Model(), steps=65, logger=[board, table])) == []
+    assert alerts(watch(GradGuard(), Model(), steps=99, max_steps=65, logger=[board, table])) == []
     report, heat_map = tab_of(events(board.log_dir))
     assert (report["final"], heat_map.starts[0], heat_map.last) == (True, 0, 64)
     assert list(csv.DictReader(Path(table.log_dir, "metrics.csv").read_text().splitlines()))[-1]["step"] == "64"

@@ -151,7 +151,7 @@ def mlflow_logger(tmp_path, monkeypatch):
 def test_a_refused_mlflow_artifact_leaves_the_curves_with_their_prefix_and_axis(mlflow_logger, tmp_path):
     Path("file").touch()
     logger, guard = mlflow_logger(artifact_location=f"file:{tmp_path}/file/artifacts", prefix="fold"), GradGuard()
-    train(lightning.pytorch, logger, guard, axis=lambda step: 16 * step)
+    train(lightning.pytorch, logger, guard, axis=lambda step: 16 * step, log_every_n_steps=1000)
     assert [f.subjects for f in guard.findings if f.code == "check-failed"] == [("uploading to MLFlowLogger",)]
     assert logger.experiment.get_metric_history(logger.run_id, "fold-gradguard/errors")[-1].step == 16 * 59
 
