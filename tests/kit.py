@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+CAN_SCRIPT = hasattr(torch.jit, "script")
 QUIET = {
     "accelerator": "cpu",
     "devices": 1,

@@ -24,6 +24,7 @@ import scipy.sparse
 import scipy.special
 import scipy.stats
 import torch
+from kit import CAN_SCRIPT
 from probing.subjects import Apply, Cube, function_with
 from scipy.spatial.transform import Rotation
 from torch import nn
@@ -117,7 +118,7 @@ def plain_sine(x: torch.Tensor) -> torch.Tensor:
 LOGGER = logging.getLogger("confined")
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
-    SCRIPTED = torch.jit.script(plain_sine)
+    SCRIPTED = {"scripted": torch.jit.script(plain_sine)} if CAN_SCRIPT else {}
 
 SINES = {
     "numpy": through_numpy(lambda x: np.sin(np.asarray(x).copy()) * NODES.sum()),
@@ -134,7 +135,7 @@ SINES = {
     "contexts": annotated,
     "no_grad": torch.no_grad()(plain_sine),
     "compiled": torch.compile(plain_sine, backend=lambda *_: pytest.fail("it was compiled")),
-    "scripted": SCRIPTED,
+    **SCRIPTED,
     "aten": lambda x: torch.ops.aten.sin.default(x),
     "vmap": torch.vmap(plain_sine),
     "einsum": lambda x: torch.einsum("ij->ij", F.pad(x, (0, 0)).sin()) * torch.finfo(x.dtype).bits / 64,

@@ -16,7 +16,7 @@ from contextlib import nullcontext, suppress
 import lightning as L
 import pytest
 import torch
-from kit import Classifier, alerts, classification, fingerprint, fit, marked_line, only
+from kit import CAN_SCRIPT, Classifier, alerts, classification, fingerprint, fit, marked_line, only
 from torch import nn
 from torch._dynamo.testing import CompileCounter
 from torch._higher_order_ops.scan import scan
@@ -83,7 +83,9 @@ def arguments_of_each_entry(function):
             if len(entries) == 2:
                 raise Reached
 
-    given = {name: torch.ones(1) for name in parameters}
+    # torch may pass on only the truth of a flag.
+    flags = {name: True for name, default in (function.__kwdefaults__ or {}).items() if default is False}
+    given = {name: torch.ones(1) for name in parameters} | flags
     with recording(recorder_of(nn.Module())), suppress(Reached, Exception):
         sys.setprofile(note)
         try:
@@ -600,6 +602,7 @@ def attributes_of_torch():
 def test_two_threads_trace_at_once_and_a_third_is_unaffected():
     before, layer, x = attributes_of_torch(), attention_layer().eval(), torch.randn(4, 3, 16)
     expected, meeting, seen = layer(x), threading.Barrier(3, timeout=60), {}
+    script = torch.jit.script if CAN_SCRIPT else lambda module: module
 
     def trace(name, turns):
         model, origins = nn.Linear(16, 16), Origins()
@@ -618,7 +621,7 @@ def test_two_threads_trace_at_once_and_a_third_is_unaffected():
     for thread in threads:
         thread.start()
     meeting.wait()
-    results = layer(x), torch.jit.script(attention_layer().eval())(x), torch.compile(layer, backend="eager")(x)
+    results = layer(x), script(attention_layer().eval())(x), torch.compile(layer, backend="eager")(x)
     meeting.wait()
     meeting.wait()
     for thread in threads:
