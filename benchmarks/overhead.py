@@ -3,7 +3,9 @@
 Each run is a process of its own, so that its writer thread and its garbage count against it. The runs take turns step
 by step, so that any drift of the machine hits all alike.
 
-    python benchmarks/overhead.py [WORKLOAD ...] [--monitors NAME ...] [--turn STEPS]
+    python benchmarks/overhead.py [WORKLOAD ...] [--monitors NAME ...] [--turn STEPS] [--accelerator cuda]
+
+On a GPU, read the column of wall time. Each turn ends with a wait for the device, so make it 20 steps or more.
 """
 
 import argparse
@@ -26,7 +28,7 @@ import numpy as np
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import grad_norm
-from workloads import WORKLOADS, Workload
+from workloads import ON_A_CPU, WORKLOADS, Workload
 
 from lightning_gradguard import GradGuard
 
@@ -106,6 +108,8 @@ class Turns:
                 self.pipe.recv()
             waiting += np.array([time.thread_time(), time.perf_counter()]) - paused
             yield self.batches[step % len(self.batches)]
+            if (step + 1) % self.turn == 0 and torch.cuda.is_initialized():
+                torch.cuda.synchronize()
             readings.append(self.clocks() - waiting)
         memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         self.pipe.send(Account(*np.diff(readings, axis=0).T, *(self.output() - before), memory))
@@ -120,7 +124,7 @@ class Turns:
         return np.array([written, sum(len(getattr(callback, "probes", ())) for callback in self.trainer.callbacks)])
 
 
-def train(workload: Workload, monitor: str, turn: int, pipe: Connection) -> None:
+def train(workload: Workload, monitor: str, turn: int, accelerator: str, pipe: Connection) -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     torch.set_num_threads(1)
@@ -129,16 +133,18 @@ def train(workload: Workload, monitor: str, turn: int, pipe: Connection) -> None
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
         output = {"logger": TensorBoardLogger(folder), "default_root_dir": folder, **quiet}
-        trainer = L.Trainer(accelerator="cpu", max_epochs=1, **output, **MONITORS[monitor]())
+        trainer = L.Trainer(accelerator=accelerator, devices=1, max_epochs=1, **output, **MONITORS[monitor]())
         trainer.fit(module, Turns(trainer, batches, workload, turn, pipe))
 
 
-def measure(workload: Workload, monitors: list[str], turn: int) -> dict[str, Account]:
+def measure(workload: Workload, monitors: list[str], turn: int, accelerator: str) -> dict[str, Account]:
     context = multiprocessing.get_context("fork")
     pipes, latest, processes = {}, {}, []
     for monitor in monitors:
         pipes[monitor], theirs = context.Pipe()
-        processes.append(context.Process(target=train, args=(workload, monitor, turn, theirs), daemon=True))
+        processes.append(
+            context.Process(target=train, args=(workload, monitor, turn, accelerator, theirs), daemon=True)
+        )
         processes[-1].start()
         theirs.close()
         pipes[monitor].recv()
@@ -170,17 +176,18 @@ def report(name: str, workload: Workload, accounts: dict[str, Account]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS), default=ON_A_CPU)
     parser.add_argument("--monitors", nargs="+", choices=list(MONITORS), default=list(MONITORS))
     parser.add_argument("--turn", type=int, default=1, help="steps in a turn; longer turns keep the caches warm")
+    parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"no workload is named {', '.join(sorted(unknown))}; choose from {', '.join(WORKLOADS)}")
-    if hasattr(os, "sched_setaffinity"):
+    if arguments.accelerator == "cpu" and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     for name in arguments.workloads:
         monitors = list(dict.fromkeys(["bare", *arguments.monitors]))
-        report(name, WORKLOADS[name], measure(WORKLOADS[name], monitors, arguments.turn))
+        report(name, WORKLOADS[name], measure(WORKLOADS[name], monitors, arguments.turn, arguments.accelerator))
 
 
 if __name__ == "__main__":

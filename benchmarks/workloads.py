@@ -28,11 +28,11 @@ class Learner(L.LightningModule):
 
 
 class Transformer(nn.Module):
-    def __init__(self, vocabulary: int = 1000, width: int = 128) -> None:
+    def __init__(self, vocabulary: int = 1000, width: int = 128, depth: int = 4) -> None:
         super().__init__()
         self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(64, width)
         self.layers = nn.Sequential(
-            *(nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True) for _ in range(4))
+            *(nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True) for _ in range(depth))
         )
         self.head = nn.Linear(width, vocabulary)
 
@@ -94,3 +94,6 @@ WORKLOADS = {
     "500-tensors": Workload(lambda: (Learner(Residuals(500)), features()), opening=10, cycle=100),
     "5000-tensors": Workload(lambda: (Learner(Residuals(5000)), features()), opening=10, cycle=100),
 }
+ON_A_CPU = list(WORKLOADS)
+# 86 million weights, which keep a GPU busy.
+WORKLOADS["transformer-large"] = Workload(lambda: (Learner(Transformer(1000, 768, 12), 1e-4), texts(32, 64)), cycle=300)

@@ -16,7 +16,7 @@ from lightning_gradguard.engine.exchange import Exchange
 from lightning_gradguard.engine.failures import Failures, skipped, untraced
 from lightning_gradguard.engine.host import Host
 from lightning_gradguard.engine.incidents import Incidents
-from lightning_gradguard.engine.judging import FAILED, AnyCheck, Judge
+from lightning_gradguard.engine.judging import AnyCheck, Judge
 from lightning_gradguard.engine.observer import Observer
 from lightning_gradguard.engine.options import Options, Requests
 from lightning_gradguard.engine.planner import Planner
@@ -60,7 +60,7 @@ class Engine:
     ) -> None:
         self.host, self._options = host, options
         self._requests = Requests(**{key: value for check in checks for key, value in check._requests().items()})
-        self._failures = Failures()
+        self._failures = Failures(host.device)
         self._planner = Planner(options.every_n_steps, host.manual, self._requests)
         self._judge = Judge(checks, self._planner, self._failures)
         self._ranks = Ranks(host.rank, host.world_size)
@@ -232,7 +232,7 @@ class Engine:
     def _note_missing_evidence(self) -> None:
         failed = self._failures.failed
         for part in FROM_READER.keys() if _ITSELF in failed else FROM_READER.keys() & failed:
-            self._judge.missing.update(dict.fromkeys(FROM_READER[part], FAILED))
+            self._judge.missing.update(dict.fromkeys(FROM_READER[part], failed.get(part) or failed[_ITSELF]))
         self._planner.can_trace &= "tracer" not in failed
 
     def _summarise(self) -> None:

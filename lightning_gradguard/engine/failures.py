@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import torch
+
+from lightning_gradguard.common.devices import failure_of
 from lightning_gradguard.common.failures import OWN_ERRORS, deferred_signals
 from lightning_gradguard.common.settings import SettingError
 from lightning_gradguard.signals import Symptom
@@ -19,13 +22,17 @@ CODES = ("check-skipped", "check-failed")
 class Failures:
     """Runs the readers, the rules and the writers, each under its name.
 
+    Args:
+        device: Where the model trains.
+
     Attributes:
-        failed: The parts that are switched off.
+        failed: The parts that are switched off, each with the reason that a check's status gives.
         notices: What has yet to be told.
     """
 
-    def __init__(self) -> None:
-        self.failed: set[str] = set()
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.failed: dict[str, str] = {}
         self.notices: list[Symptom] = []
         self._caught: tuple[type[Exception], ...] = OWN_ERRORS
 
@@ -42,8 +49,15 @@ class Failures:
             return None
 
     def fail(self, part: str, error: Exception) -> None:
-        self.failed.add(part)
-        self.notices.append(failure(part, error))
+        # A device reports a kernel's error to whoever waits for it next, which is often we.
+        if lost := failure_of(self._device):
+            self.failed[part] = "the device failed"
+            message = f"the device refuses all work, so nothing more is read: {lost}"
+            hint = "to see which of your lines it is, run with `CUDA_LAUNCH_BLOCKING=1`, or on the CPU"
+            self.notices.append(skipped("device", message, hint=hint))
+        else:
+            self.failed[part] = "it failed; see the check-failed warning"
+            self.notices.append(failure(part, error))
 
     @contextmanager
     def undisturbed(self) -> Iterator[None]:

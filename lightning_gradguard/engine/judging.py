@@ -15,8 +15,6 @@ from lightning_gradguard.evidence.traces import Traces
 from lightning_gradguard.findings import CheckStatus, Finding
 from lightning_gradguard.signals import Recovery, Symptom, Undecided
 
-FAILED = "it failed; see the check-failed warning"
-
 
 class AnyCheck(Protocol):
     """What the engine needs of a check."""
@@ -99,7 +97,9 @@ class Judge:
         name = name_of(check)
         lacking = [self.missing[need] for rule in rules for need in rule.required if need in self.missing]
         judged = [rule for rule in rules if rule.judged]
-        reasons = [FAILED] * (FAILED in lacking or any(rule.name in self._failures.failed for rule in rules))
+        failed = self._failures.failed
+        reasons = [reason for reason in lacking if reason in failed.values()]
+        reasons += [failed[rule.name] for rule in rules if rule.name in failed]
         reasons += [rule.doubt.reason for rule in judged if isinstance(rule.doubt, Undecided)]
         reasons += [] if judged else lacking if rules else ["it has neither `examine` nor `rules`"]
         if reasons:

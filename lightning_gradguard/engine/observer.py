@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_gradguard.common.devices import is_capturing
 from lightning_gradguard.engine.failures import untraced
 from lightning_gradguard.engine.incidents import Incidents
 from lightning_gradguard.engine.planner import Task
@@ -46,13 +47,13 @@ class Observer:
         self._passes = self._reads = 0
         self._histograms_at = -1
         self._norm = self._inspected_norm = 0.0
-        self._in_batch = self._watches_updates = False
+        self._in_batch = self._watches_updates = self._captured = False
         self._unread_backward = self._ever_hooked = self._announced = self._backward_is_direct = False
 
     def begin_batch(self, data: Any, index: int) -> None:
         readers, planner, attempt = self._readers, self._planner, self._attempt
         self.release()
-        self._data, self._in_batch, self._passes, self._reads = data, True, 0, 0
+        self._data, self._in_batch, self._passes, self._reads, self._captured = data, True, 0, 0, False
         readers.gradients.row, readers.optimizers.managed = None, self._host.optimizers()
         self._watches_updates = self._readable and (planner.reading or self._manual)
         if not self._readable:
@@ -78,6 +79,8 @@ class Observer:
             step_hooks.after_each_backward(readers.table.tensors, self._after_any_backward, self._cleanup)
 
     def before_backward(self, loss: Tensor) -> None:
+        if self._sees_capture():
+            return
         self._passes += 1
         self._ever_hooked, self._announced, self._backward_is_direct = True, True, False
         scale = self._host.loss_scale() if self._scales and self._manual else None
@@ -105,16 +108,19 @@ class Observer:
             self._read()
 
     def before_update(self, optimizer: Optimizer) -> None:
-        if self._watches_updates:
+        if self._watches_updates and not self._sees_capture():
             self._attempt("GradGuard", self._before_update, optimizer)
 
     def after_update(self, optimizer: Optimizer) -> None:
-        if self._watches_updates:
+        if self._watches_updates and not self._sees_capture():
             readers, attempt = self._readers, self._attempt
             inspected = attempt("updates", readers.updates.after_step, optimizer)
             attempt("optimizers", readers.optimizers.stepped, optimizer, self._planner.step, bool(inspected))
             if readers.leftovers is not None:
                 attempt("leftovers", readers.leftovers.stepped, tensors_of(optimizer))
+
+    def trains_with(self, optimizer: Optimizer) -> bool:
+        return bool(self._readers.table.indices(tensors_of(optimizer)))
 
     def on_exception(self, exception: BaseException) -> None:
         if self._in_batch and self._readable:
@@ -128,12 +134,12 @@ class Observer:
         passes = self._passes or self._reads
         self._attempt("incidents", self._incidents.end_batch, passes > 0)
         readers.optimizers.passes = max(readers.optimizers.passes, passes)
-        self.note_loss(outputs)
+        self.note_loss(None if self._captured else outputs)
         if not planner.accumulating:
             readers.traces.forget_batches()
         if not planner.reading:
             self._unread_backward &= planner.accumulating
-        elif gradients.row is None and self._readable:
+        elif gradients.row is None and self._readable and not self._captured:
             gradients.idle += planner.span
             # No gradient was found at any step, perhaps because it is cleared before.
             self._backward_is_direct |= self._manual and not self._ever_hooked
@@ -155,9 +161,14 @@ class Observer:
             self._data, self._in_batch, self._watches_updates = None, False, False
             self._cleanup.close()
 
+    def _sees_capture(self) -> bool:
+        """Whether this batch has captured a CUDA graph. Until that is replayed, its tensors hold no values."""
+        self._captured = self._captured or is_capturing()
+        return self._captured
+
     def _read(self) -> None:
         readers, planner, attempt = self._readers, self._planner, self._attempt
-        if not self._in_batch or not self._readable:
+        if not self._in_batch or not self._readable or self._sees_capture():
             return
         if planner.closing and readers.gradients.row is None:
             readers.refresh_table()
@@ -199,7 +210,11 @@ class Observer:
         if self._manual:
             # The gradients of a direct `loss.backward()` first show here.
             indices = readers.table.indices(tensors_of(optimizer))
-            if row is None or not (row[indices] >= 0).any():
+            if row is not None and (row[indices] >= 0).any():
+                pass
+            elif row is not None and self._can_read_later():
+                self._attempt("gradients", readers.gradients.read_later, readers.table, indices)
+            else:
                 self._read_if_any([readers.table.tensors[index] for index in indices])
         if self._incidents.pending and self._attempt(
             "incidents", self._incidents.before_update, optimizer, self._data, self._passes
@@ -212,7 +227,12 @@ class Observer:
         lasts = optimizer in readers.optimizers.managed or optimizer in readers.optimizers.lasting
         if lasts and (unread or readers.gradients.row is not None):
             self._inspected_norm = self._norm
-            self._attempt("updates", readers.updates.before_step, optimizer)
+            self._attempt("updates", readers.updates.before_step, optimizer, self._norm > _LARGE_NORM)
+
+    def _can_read_later(self) -> bool:
+        """Optimizers that step in gradient hooks are many. Only keeping a NaN from each is worth a wait for each."""
+        waits = self._host.device.type != "cpu" and step_hooks.inside_backward()
+        return waits and not (self._readers.model.drops_non_finite_updates or self._incidents.pending)
 
     def _is_compiled(self) -> bool:
         return is_compiled(self._readers.module)

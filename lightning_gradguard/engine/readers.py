@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from lightning_gradguard.engine.failures import Failures
+from lightning_gradguard.engine.failures import Failures, skipped
 from lightning_gradguard.engine.host import Host, Setup
 from lightning_gradguard.engine.options import Requests
 from lightning_gradguard.engine.planner import Planner, Task
@@ -118,9 +118,11 @@ class Readers:
         records: list[object] = [self.model, losses, optimizers]
         if not self.setup.unreadable:
             held = table.parameters.registered if optimizers is None else optimizers.held
+            held = held | self.optimizers.awaiting_hooks(table)
             averaged = self.model.world_size > 1 and not self.model.manual
             gradients = attempt("gradients", self.gradients.take, planner.step, table.parameters, held, final, averaged)
             records += [gradients, attempt("updates", self.updates.take, table.tensors)]
+            self._tell_of_unreadable()
             if self.leftovers is not None:
                 records.append(attempt("leftovers", self.leftovers.take, table))
             if self.graphs is not None and "graphs" not in self.failures.failed:
@@ -137,6 +139,12 @@ class Readers:
         sizes = np.array([local(tensor).numel() for tensor in self.table.tensors], dtype=np.float64)
         weighted = [replace(one, weight=one.weight * share_of.get(one.name, 1)) for one in samples]
         return Shard(shares, sizes, gradients.norms, updates, weighted)
+
+    def _tell_of_unreadable(self) -> None:
+        if names := list(self.gradients.unreadable):
+            message = "the gradient of {subjects} has no norm in torch, and is not judged"
+            self.failures.notices.append(skipped("unreadable gradients", message, subjects=names))
+            self.gradients.unreadable.clear()
 
     def _sample_counts(self, data: Any) -> list[int]:
         return sample_counts(data, self.host.loader())

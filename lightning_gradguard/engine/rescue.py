@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from lightning_gradguard.evidence.non_finite import holding, is_not_finite
+
 
 def drop_update(optimizer: Optimizer) -> None:
     """An optimizer passes over parameters without a gradient, and leaves their state alone."""
@@ -36,9 +38,8 @@ class BufferBackup:
         self._copies = [buffer if buffer is None else buffer.detach().clone() for buffer in buffers]
 
     def restore_spoiled(self) -> None:
-        for (module, name), saved in zip(self._places, self._copies, strict=True):
-            buffer = getattr(module, name)
-            if saved is None or buffer is None or bool(buffer.isfinite().all()):
-                continue
+        pairs = zip((getattr(module, name) for module, name in self._places), self._copies, strict=True)
+        intact = [(buffer, saved) for buffer, saved in pairs if buffer is not None and saved is not None]
+        for buffer, saved in holding(is_not_finite, [(pair, pair[0]) for pair in intact]):
             if buffer.shape == saved.shape:
                 buffer.data.copy_(saved)

@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_gradguard.common.devices import Pending, known, results
 from lightning_gradguard.common.nodes import walk
 from lightning_gradguard.evidence.graph import Operation, graph_of, signed
-from lightning_gradguard.tracing.fits import fit_of
+from lightning_gradguard.tracing.fits import fit_of, is_plain
 from lightning_gradguard.tracing.operations import tensors_of_batch
 
 _NEAR_THE_LOSS = 64
@@ -36,27 +37,28 @@ def beats_chance(loss: Tensor, data: Any) -> bool | None:
         return None
     graph = graph_of(nodes, {}, step=0)
     node_of = dict(zip(graph.operations, nodes.nodes, strict=True))
-    ratios = [_error_over_chance(term, node_of.get(term), data) for term in graph.terms.graded]
-    known = [ratio for ratio in ratios if ratio is not None]
-    return max(known) < _CLEARLY if known else None
+    ratios = results([_error_over_chance(term, node_of.get(term), data) for term in graph.terms.graded])
+    measured = [ratio for ratio in ratios if ratio is not None]
+    return max(measured) < _CLEARLY if measured else None
 
 
-def _error_over_chance(term: Operation, node: Any, data: Any) -> float | None:
+def _error_over_chance(term: Operation, node: Any, data: Any) -> Pending[float | None]:
     if term.name in _LOSSES:
         prediction, target = _saved(node, "self"), _saved(node, "target")
         if prediction is None or target is None:
-            return math.inf
+            return known(math.inf)
         ignored = getattr(node, "_saved_ignore_index", -100)
         fit = fit_of(_LOSSES[term.name], prediction, target, {"ignore_index": signed(ignored)})
-        return fit.error / fit.chance if fit is not None and fit.chance > 0 else None
+        return fit.then(lambda fit: fit.error / fit.chance if fit is not None and fit.chance > 0 else None)
     if term.name in _DISTANCES and term.inputs[0] and term.inputs[0].name == "Sub" and None in term.inputs[0].inputs:
         # The targets are not saved, but are likely to be among the batch's tensors.
         difference, floats = _saved(node, "self"), [t for t in tensors_of_batch(data) if t.is_floating_point()]
-        variances = [float(t[:_ROWS].float().var(dim=0).mean()) for t in floats if t.ndim and len(t) > 1]
-        if difference is None or not min(variances, default=0) > 0:
-            return math.inf
-        return float(difference.flatten()[: _ROWS**2].float().square().mean()) / min(variances)
-    return math.inf if term.name in _UNREADABLE else None
+        variances = [t[:_ROWS].float().var(dim=0).mean() for t in floats if is_plain(t) and t.ndim and len(t) > 1]
+        if difference is None or not variances:
+            return known(math.inf)
+        error = difference.flatten()[: _ROWS**2].float().square().mean()
+        return Pending(lambda error, *each: float(error / min(each)) if min(each) > 0 else math.inf, error, *variances)
+    return known(math.inf if term.name in _UNREADABLE else None)
 
 
 def _saved(node: Any, name: str) -> Tensor | None:
@@ -67,4 +69,4 @@ def _saved(node: Any, name: str) -> Tensor | None:
         tensor = getattr(node, f"_saved_{name}")
     except RuntimeError:  # it was changed in place or freed, which the backward pass is about to say
         return None
-    return tensor.detach() if type(tensor) is Tensor and not tensor.is_complex() else None
+    return tensor.detach() if type(tensor) is Tensor and is_plain(tensor) else None

@@ -9,7 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_gradguard.evidence.numerics import FROZEN, Norms, correct_underflows, gradient_norms
+from lightning_gradguard.common.devices import Pending, results
+from lightning_gradguard.evidence.numerics import (
+    FROZEN,
+    Norms,
+    correct_underflows,
+    gradient_norms,
+    gradient_norms_later,
+)
 from lightning_gradguard.evidence.parameters import Floats, Mask, Parameters, ParameterTable, realign
 
 
@@ -77,6 +84,7 @@ class GradientReader:
         row: The present batch's norms, once they are read.
         loss_scale: The scaler's factor at the last reading, if there is one.
         idle: As in ``Gradients``, so far.
+        unreadable: The parameters whose gradient has had no norm.
     """
 
     def __init__(self) -> None:
@@ -85,6 +93,8 @@ class GradientReader:
         self.idle = 0
         self._rows: list[tuple[int, int, Floats]] = []
         self._underflows = False
+        self.unreadable: dict[str, None] = {}
+        self._later: list[tuple[Floats, list[int], Pending[Floats]]] = []
 
     def read(self, table: ParameterTable, loss_scale: Tensor | None, thorough: bool) -> Norms:
         norms = gradient_norms(table.tensors, loss_scale)
@@ -92,8 +102,14 @@ class GradientReader:
         if thorough or self._underflows:
             self._underflows = correct_underflows(table.tensors, norms)
         self.loss_scale = None if loss_scale is None else norms.scale
-        self.row = norms.each if self.row is None else np.maximum(self.row, norms.each)
+        self.row = norms.each.copy() if self.row is None else np.maximum(self.row, norms.each, out=self.row)
+        self.unreadable.update((table.names[index], None) for index in norms.unreadable)
         return norms
+
+    def read_later(self, table: ParameterTable, indices: list[int]) -> None:
+        """Add some norms to the present row when the window ends, so that they cost no wait now."""
+        assert self.row is not None
+        self._later.append((self.row, indices, gradient_norms_later([table.tensors[index] for index in indices])))
 
     def keep_row(self, step: int, span: int) -> None:
         if self.row is not None:
@@ -101,9 +117,11 @@ class GradientReader:
             self.row = None
 
     def follow(self, old: ParameterTable, new: ParameterTable) -> None:
+        self._fill_rows()
         self._rows = [(step, span, realign(row, old.names, new.names, FROZEN)) for step, span, row in self._rows]
 
     def take(self, step: int, parameters: Parameters, held: Mask, final: bool, averaged: bool) -> Gradients:
+        self._fill_rows()
         rows, idle, self._rows, self.idle = self._rows, self.idle, [], 0
         return Gradients(
             step=step,
@@ -117,3 +135,8 @@ class GradientReader:
             final=final,
             averaged=averaged,
         )
+
+    def _fill_rows(self) -> None:
+        later, self._later = self._later, []
+        for (row, indices, _), norms in zip(later, results([norms for _, _, norms in later]), strict=True):
+            row[indices] = np.maximum(row[indices], norms)

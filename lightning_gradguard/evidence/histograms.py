@@ -10,8 +10,18 @@ from itertools import pairwise
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from lightning_gradguard.evidence.numerics import FROZEN, NO_GRADIENT, fetch, spread_samples, stored_values
+from lightning_gradguard.common.devices import Pending
+from lightning_gradguard.evidence.numerics import (
+    FROZEN,
+    NO_GRADIENT,
+    if_readable,
+    spread_samples,
+    stacked,
+    stored_values,
+    widened,
+)
 from lightning_gradguard.evidence.parameters import Floats, ParameterTable
 
 _SAMPLE = 4096
@@ -70,18 +80,24 @@ class HistogramReader:
         chosen = [index for index in evenly(trainable, self.max_parameters).tolist() if norms[index] != NO_GRADIENT]
         # A batch with several backward passes gives each parameter's gradient in one of them.
         named = [(table.names[i], table.tensors[i].grad) for i in chosen if (step, table.names[i]) not in self._samples]
-        values = {name: stored_values(gradient.detach()) for name, gradient in named if gradient is not None}
-        values = {name: value for name, value in values.items() if value.numel()}
-        lengths, taken = spread_samples(list(values.values()), self._count)
-        extremes = fetch([bound for value in values.values() for bound in torch.aminmax(value)]).reshape(-1, 2)
-        parts = np.split(taken, np.cumsum(lengths)[:-1].astype(int))
-        for (name, value), part, bounds in zip(values.items(), parts, extremes, strict=False):
-            weight = value.numel() / len(part)
+        read = [(name, if_readable(_with_extremes, gradient)) for name, gradient in named if gradient is not None]
+        values = {name: each for name, each in read if each is not None}
+        lengths, taken = spread_samples([value for value, _ in values.values()], self._count)
+        ends = stacked([end for _, ends in values.values() for end in ends])
+        sampled, extremes = Pending(lambda *arrays: arrays, taken, ends).result()
+        parts = np.split(sampled, np.cumsum(lengths)[:-1].astype(int))
+        for (name, (value, _)), part, bounds in zip(values.items(), parts, extremes.reshape(-1, 2), strict=False):
+            weight = value.numel() / max(len(part), 1)
             self._samples[step, name] = Sample(name, step, part / loss_scale, bounds / loss_scale, weight)
 
     def take(self) -> list[Sample]:
         samples, self._samples = self._samples, {}
         return list(samples.values())
+
+
+def _with_extremes(gradient: Tensor) -> tuple[Tensor, Sequence[Tensor]] | None:
+    values = stored_values(gradient.detach())
+    return (values, torch.aminmax(widened(values))) if values.numel() else None
 
 
 def evenly(indices: NDArray[np.intp], limit: int) -> NDArray[np.intp]:

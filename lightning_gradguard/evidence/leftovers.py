@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gradguard.evidence.numerics import fetch, stored_values
+from lightning_gradguard.common.devices import is_capturing
+from lightning_gradguard.evidence.numerics import fetch, if_readable, stored_values
 from lightning_gradguard.evidence.parameters import Floats, ParameterTable
 from lightning_gradguard.source.frames import Stack, current_stack
 
@@ -45,9 +46,12 @@ class _Watched:
 
     def look(self, incoming: Tensor) -> None:
         gradient = self.parameter.grad
-        self.before_adding = (
-            incoming.new_zeros((), dtype=torch.bool) if gradient is None else stored_values(gradient).any()
-        )
+        if is_capturing():
+            self.before_adding = None
+        elif gradient is None:
+            self.before_adding = torch.zeros((), dtype=torch.bool, device=incoming.device)
+        else:
+            self.before_adding = if_readable(lambda tensor: stored_values(tensor).any(), gradient)
 
     def confirm(self, parameter: Tensor) -> None:
         """``autograd.grad`` calls the first hook too, but adds nothing."""
@@ -56,7 +60,6 @@ class _Watched:
 
     def count(self, survived: bool) -> None:
         """A gradient that is cleared only on some steps is at fault too."""
-        self.was_nonzero = []
         self.survivals, self.clears = self.survivals + survived, 0 if survived else self.clears + 1
         if self.clears >= _CLEARS_TO_REST:
             self.survivals, self.clears, self.rest, self.persists = 0, 0, _REST, False
@@ -68,8 +71,10 @@ class LeftoverReader:
     def __init__(self) -> None:
         self._used_at: Stack = ()
         self._watched: dict[int, _Watched] = {}
+        self._unread: list[tuple[_Watched, list[Tensor], Stack]] = []
 
     def begin_batch(self, cleanup: ExitStack) -> None:
+        self._count()
         for watched in self._watched.values():
             if watched.persists and not watched.rest and watched.parameter.requires_grad:
                 # A hook on the tensor also sees a direct `loss.backward()`, and runs before the gradient is added.
@@ -88,16 +93,24 @@ class LeftoverReader:
                 watched.persists |= watched.gradient() is gradient
                 watched.gradient, watched.rest = weakref.ref(gradient), max(0, watched.rest - 1)
                 looked_at += [watched] if watched.was_nonzero else []
-        answers = iter(fetch([flag for watched in looked_at for flag in watched.was_nonzero]).tolist())
+        stack = current_stack() if looked_at else ()
         for watched in looked_at:
-            # With two optimizers, another's backward pass may come before this one's `zero_grad`.
-            watched.count(bool(min(next(answers) for _ in watched.was_nonzero)))
-        if any(watched.survivals for watched in looked_at):
-            self._used_at = current_stack()
+            self._unread.append((watched, watched.was_nonzero, stack))
+            watched.was_nonzero = []
 
     def take(self, table: ParameterTable) -> Leftovers:
+        self._count()
         self._watched = {key: watched for key, watched in self._watched.items() if key in table.index}
         counts = np.zeros(len(table.names))
         for key, watched in self._watched.items():
             counts[table.index[key]] = watched.survivals
         return Leftovers(counts, self._used_at)
+
+    def _count(self) -> None:
+        """One wait for all the optimizers of a batch."""
+        unread, self._unread = self._unread, []
+        answers = iter(fetch([flag for _, flags, _ in unread for flag in flags]).tolist() if unread else ())
+        for watched, flags, stack in unread:
+            # With two optimizers, another's backward pass may come before this one's `zero_grad`.
+            watched.count(bool(min(next(answers) for _ in flags)))
+            self._used_at = stack if watched.survivals else self._used_at

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_gradguard.evidence.model import modules_of
-from lightning_gradguard.evidence.numerics import fetch
+from lightning_gradguard.evidence.numerics import fetch, if_readable, local
 from lightning_gradguard.evidence.parameters import Floats
 
 _VALIDATION = re.compile(r"(?<![a-z])e?val(?!ue)")
@@ -71,7 +72,8 @@ class LossReader:
     def note_backward(self, loss: Tensor, loss_scale: Tensor | None) -> None:
         self._backwards += 1
         if self._backward_loss is None:
-            self._backward_loss = loss if loss_scale is None else loss.detach() / loss_scale
+            value = _scalar(loss)
+            self._backward_loss = value if value is None or loss_scale is None else value / loss_scale
 
     def note_batch(self, step: int, outputs: Any, divisor: int, closing: bool) -> None:
         """``divisor`` is what the host has divided a returned loss by."""
@@ -84,7 +86,7 @@ class LossReader:
             value = self._monitored(closing)
         else:
             value = _scalar(outputs.get("loss") if isinstance(outputs, (dict, Mapping)) else outputs)
-            value, factor = (_scalar(backward_loss), 1) if value is None else (value, divisor)
+            value, factor = (backward_loss, 1) if value is None else (value, divisor)
             self._ever_direct |= value is not None
             if not self._ever_direct:
                 value = self._logged_loss()
@@ -136,9 +138,21 @@ class LossReader:
 
 
 def _scalar(value: object) -> Tensor | None:
+    """A copy, since a CUDA graph writes its next loss to the same memory, or frees it."""
     if not isinstance(value, Tensor):
-        return torch.tensor(float(value)) if isinstance(value, Real) else None
+        return torch.tensor(float(value), device="cpu") if isinstance(value, Real) else None
     if value.numel() != 1 or value.is_complex():
         return None
     value = value.detach() if value.requires_grad else value
-    return value.reshape(()) if value.ndim else value
+    try:
+        copy = value.clone() if type(value) is Tensor else if_readable(_own_share, value)
+    except RuntimeError:  # it has been freed already
+        return None
+    return copy.reshape(()) if copy is not None and copy.ndim else copy
+
+
+def _own_share(value: Any) -> Tensor:
+    """A plain tensor whose mean over the ranks is the value."""
+    axes = enumerate(getattr(value, "placements", ()))
+    addends = math.prod(value.device_mesh.size(axis) for axis, kind in axes if getattr(kind, "reduce_op", "") == "sum")
+    return (local(value).reshape(()) * addends).as_subclass(Tensor)

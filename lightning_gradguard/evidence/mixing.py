@@ -18,6 +18,7 @@ from lightning_gradguard.probing.limits import Budget, NotPure, OverBudget
 from lightning_gradguard.probing.mixing.blame import Leak
 from lightning_gradguard.probing.mixing.outermost import outermost_calls
 from lightning_gradguard.probing.mixing.search import search
+from lightning_gradguard.probing.mixing.trials import fetched
 from lightning_gradguard.probing.sandbox import plain_autograd
 from lightning_gradguard.probing.watching import obstacle as why_calls_are_unseen
 
@@ -76,7 +77,7 @@ class MixingReader(RoundReader):
         budget, obstacle = Budget(self._options.max_seconds), self._obstacle
         answers: list[tuple[str, Leak | None]] = []
         with plain_autograd():
-            for name, call in calls.items():
+            for name, call in fetched(calls, budget).items():
                 try:
                     answers.extend(search(name, call, self._counts, budget))
                 except NotPure as refusal:

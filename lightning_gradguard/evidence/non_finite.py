@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from statistics import median
-from typing import Literal
+from typing import Literal, TypeVar
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_gradguard.common.names import clean
+from lightning_gradguard.evidence.numerics import fetch, if_readable, stored_values, widened
 from lightning_gradguard.evidence.optimizers import Optimizers
 from lightning_gradguard.tracing.nonfinite import Birth
 
@@ -19,6 +20,7 @@ _HISTORY = 100
 _SKIPS_IN_A_ROW = 10
 _COLLAPSED_SCALE = 2.0**-10
 
+Key = TypeVar("Key")
 Fate = Literal["applied", "dropped", "always dropped", "raised", "collapsed scale", "unused"]
 
 
@@ -95,25 +97,38 @@ class NormHistory:
 
 
 def read_buffers(module: nn.Module) -> SpoiledBuffers:
-    buffers = [(name, buffer) for name, buffer in module.named_buffers() if not is_lazy(buffer)]
-    return SpoiledBuffers([clean(name) for name, buffer in buffers if not buffer.is_sparse and buffer.isnan().any()])
+    buffers = [(clean(name), buffer) for name, buffer in module.named_buffers() if not is_lazy(buffer)]
+    return SpoiledBuffers(holding(Tensor.isnan, buffers))
 
 
 def bad_fields(batches: Iterable[object]) -> list[str]:
-    return list(dict.fromkeys(path for data in batches for path in _bad_fields(data, "batch")))
+    return list(dict.fromkeys(holding(is_not_finite, [each for data in batches for each in _fields(data, "batch")])))
 
 
-def _bad_fields(data: object, path: str) -> Iterator[str]:
+def is_not_finite(values: Tensor) -> Tensor:
+    return ~values.isfinite()
+
+
+def holding(test: Callable[[Tensor], Tensor], tensors: Iterable[tuple[Key, Tensor]]) -> list[Key]:
+    """The keys of the tensors with an element that passes the test, after one wait."""
+
+    def flag(tensor: Tensor) -> Tensor:
+        return test(widened(stored_values(tensor.detach()))).any()
+
+    smooth = [(key, tensor) for key, tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]
+    flags = [(key, found) for key, tensor in smooth if (found := if_readable(flag, tensor)) is not None]
+    return [key for (key, _), found in zip(flags, fetch([found for _, found in flags]), strict=True) if found]
+
+
+def _fields(data: object, path: str) -> Iterator[tuple[str, Tensor]]:
     if isinstance(data, Tensor):
-        values = data.coalesce().values() if data.is_sparse else data
-        if not bool(values.isfinite().all()):
-            yield path
+        yield path, data
     elif isinstance(data, Mapping):
         for key, item in data.items():
-            yield from _bad_fields(item, f"{path}[{key!r}]")
+            yield from _fields(item, f"{path}[{key!r}]")
     elif is_dataclass(data) or hasattr(data, "_fields"):
         for name in [part.name for part in fields(data)] if is_dataclass(data) else data._fields:
-            yield from _bad_fields(getattr(data, name), f"{path}.{name}")
+            yield from _fields(getattr(data, name), f"{path}.{name}")
     elif isinstance(data, list | tuple):
         for index, item in enumerate(data):
-            yield from _bad_fields(item, f"{path}[{index}]")
+            yield from _fields(item, f"{path}[{index}]")

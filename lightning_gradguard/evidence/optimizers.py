@@ -13,7 +13,9 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_gradguard.common.devices import to_cpu
 from lightning_gradguard.evidence.parameters import Mask, Parameters, ParameterTable
+from lightning_gradguard.evidence.step_hooks import inside_backward
 from lightning_gradguard.source.frames import Stack, current_stack
 from lightning_gradguard.tracing.origins import Origins
 
@@ -138,6 +140,7 @@ class OptimizerReader:
     def __init__(self, origins: Origins) -> None:
         self.managed: Sequence[Optimizer] = ()
         self.passes = 0
+        self._steps_in_hooks = False
         self.lasting: WeakKeyDictionary[Optimizer, _History] = WeakKeyDictionary()
         self._origins = origins
         self._histories: WeakKeyDictionary[Optimizer, _History] = WeakKeyDictionary()
@@ -154,9 +157,15 @@ class OptimizerReader:
         passes, self.passes, self.lasting = self.passes, 0, self._histories.copy()
         return Optimizers(step, table.parameters, states, passes)
 
+    def awaiting_hooks(self, table: ParameterTable) -> Mask:
+        """The parameters whose optimizer steps in a gradient hook. Until that has run, the optimizer is unknown."""
+        hooked = (self._steps_in_hooks and bool(tensor._post_accumulate_grad_hooks) for tensor in table.tensors)
+        return np.fromiter(hooked, dtype=bool)
+
     def _history(self, optimizer: Optimizer) -> _History:
         history = self._histories.get(optimizer)
         if history is None:
+            self._steps_in_hooks |= inside_backward()
             history = self._histories[optimizer] = _History(() if optimizer in self.managed else current_stack())
         return history
 
@@ -190,10 +199,16 @@ def tensors_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _note_rates(optimizer: Optimizer, rates: list[Rate], step: int, read_tensors: bool) -> None:
-    for index, group in enumerate(optimizer.param_groups):
+    groups: Sequence[Any] = optimizer.param_groups
+    if read_tensors or len(rates) < len(groups):
+        values = [group.get(key) for group in groups for key in ("lr", "initial_lr")]
+        read = iter(to_cpu([value for value in values if isinstance(value, Tensor)]))
+        values = [float(next(read)) if isinstance(value, Tensor) else value for value in values]
+        groups = [{"lr": now, "initial_lr": first} for now, first in zip(values[::2], values[1::2], strict=True)]
+    for index, group in enumerate(groups):
         value = group.get("lr")
         if index == len(rates):
             first = math.nan if value is None else float(value)
             rates.append(Rate(float(group.get("initial_lr") or first), (first,), first, step))
-        elif value is not None and (read_tensors or not isinstance(value, Tensor)) and value != rates[index].value:
+        elif value is not None and not isinstance(value, Tensor) and value != rates[index].value:
             rates[index] = rates[index].changed(float(value), step)

@@ -90,7 +90,7 @@ class ParameterTable:
         self.names = [name for name, _ in named]
         self.tensors = [tensor for _, tensor in named]
         self.index = {id(tensor): index for index, tensor in enumerate(self.tensors)}
-        self._layouts = [((0,) if is_lazy(each) else each.shape, each.dtype) for each in self.tensors]
+        self._layouts = [(_shape(each), each.dtype) for each in self.tensors]
         self._module, self._registered, self._true_shapes = module, len(known), true_shapes or {}
 
     @cached_property
@@ -125,6 +125,10 @@ class ParameterTable:
 
     def same_as(self, other: ParameterTable) -> bool:
         return (self.index, self.names, self._layouts) == (other.index, other.names, other._layouts)
+
+
+def _shape(tensor: Tensor) -> tuple[int, ...]:
+    return (0,) if is_lazy(tensor) else (tensor.numel(),) if tensor.is_nested else tensor.shape
 
 
 def realign(values: NDArray[Any], old: Sequence[str], new: Sequence[str], fill: float) -> NDArray[Any]:

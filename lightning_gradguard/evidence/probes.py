@@ -95,7 +95,7 @@ class _ProbeReader(RoundReader):
         self._batch_size: int | None = None
 
     def _note_batch_size(self, data: Any) -> None:
-        self._batch_size = next((tensor.shape[0] for tensor in tensors_of_batch(data) if tensor.ndim), None)
+        self._batch_size = next((tensor.size(0) for tensor in tensors_of_batch(data) if tensor.ndim), None)
 
     def _probe(self, target: _Target) -> Probe:
         budget = Budget(self._options.max_seconds, target.max_elements)

@@ -9,7 +9,8 @@ from lightning_gradguard.tracing.operations import tensors_of_batch
 
 def sample_counts(data: object, loader: object) -> list[int]:
     """Each number that it may be. Empty if there may be only one sample."""
-    shapes = [tensor.shape[:2] for tensor in tensors_of_batch(data) if tensor.ndim]
+    tensors = [tensor for tensor in tensors_of_batch(data) if tensor.ndim]
+    shapes = [(tensor.size(0),) if tensor.is_nested else tuple(tensor.shape[:2]) for tensor in tensors]
     declared = getattr(loader, "batch_size", None) or getattr(getattr(loader, "batch_sampler", None), "batch_size", 0)
     if not isinstance(declared, int) or not declared:
         counts = [size for size in (shapes[0] if shapes else ()) if all(size in shape for shape in shapes)]

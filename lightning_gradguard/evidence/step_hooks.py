@@ -1,4 +1,4 @@
-"""Tells of every optimizer's step and every backward pass in one thread, without a hook that could be pickled."""
+"""Tells of every optimizer's step and every backward pass of one run, without a hook that could be pickled."""
 
 from __future__ import annotations
 
@@ -24,6 +24,9 @@ class StepListener(Protocol):
         """The gradients are ready, and the optimizer is about to use them."""
 
     def after_update(self, optimizer: Optimizer) -> None: ...
+
+    def trains_with(self, optimizer: Optimizer) -> bool:
+        """Whether it holds any of the run's parameters."""
 
 
 # Under manual optimization the hooks run inside `training_step`, where Dynamo would compile them.
@@ -52,18 +55,24 @@ def listening(listener: StepListener) -> Iterator[None]:
                 _installed.close()
 
 
-def _listener() -> StepListener | None:
+def inside_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _listener(optimizer: Optimizer) -> StepListener | None:
     """That of the innermost run in this thread."""
     thread = threading.get_ident()
     for owner, listener in _listeners:
         if owner == thread:
             return listener()
-    return None
+    # On an accelerator, gradient hooks run on a thread of autograd's, while that of their run waits.
+    listeners = (listener() for _, listener in _listeners if inside_backward())
+    return next((each for each in listeners if each is not None and each.trains_with(optimizer)), None)
 
 
 @_uncompiled
 def _before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    listener = _listener()
+    listener = _listener(optimizer)
     if listener is None:
         return None
     closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
@@ -88,7 +97,7 @@ def _after_closure(listener: StepListener, optimizer: Optimizer) -> None:
 
 @_uncompiled
 def _after(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if (listener := _listener()) is not None:
+    if (listener := _listener(optimizer)) is not None:
         listener.after_update(optimizer)
 
 

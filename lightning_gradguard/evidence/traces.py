@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_gradguard.evidence.parameters import ParameterTable
+from lightning_gradguard.probing.randomness import device_state
 from lightning_gradguard.tracing.eager import eager
 from lightning_gradguard.tracing.mode import recording
 from lightning_gradguard.tracing.operations import tensors_of_batch
@@ -71,7 +72,7 @@ class Beginning:
     data: Any
     index: int
     cpu_generator: Tensor | None
-    cuda_generator: Tensor | None
+    device_generator: Tensor | None
 
 
 Replay = Callable[[Beginning, Recorder, int], None]
@@ -109,8 +110,7 @@ class TraceReader:
         # A step may pop items from its batch.
         data = data.copy() if type(data) in (list, dict) else copy.copy(data) if isinstance(data, Mapping) else data
         cpu = torch.get_rng_state() if with_generators else None
-        cuda = torch.cuda.get_rng_state(self._device) if with_generators and self._device.type == "cuda" else None
-        self._beginnings.append(Beginning(data, index, cpu, cuda))
+        self._beginnings.append(Beginning(data, index, cpu, device_state(self._device) if with_generators else None))
 
     def forget_batches(self) -> None:
         self._beginnings.clear()
@@ -146,6 +146,7 @@ class TraceReader:
         if live is not None and live.trace.error is None and (live.trace.deep or not deep):
             if loss is not None:
                 live.note_loss(loss)
+            live.read_magnitudes()
             del beginnings[-1:]
             yield live.trace
         for beginning in reversed(beginnings):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
@@ -12,10 +13,11 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lightning_gradguard.evidence.numerics import checksums, gradient_norms
+from lightning_gradguard.common.devices import Pending, known, results
+from lightning_gradguard.evidence.numerics import checksums, gradient_norms, gradient_norms_later
 from lightning_gradguard.evidence.optimizers import tensors_of
 from lightning_gradguard.evidence.parameters import Floats, Mask, ParameterTable
-from lightning_gradguard.evidence.weights import SAMPLE, WeightSample
+from lightning_gradguard.evidence.weights import SAMPLE, WeightSample, sample_weights, touched_elements
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,8 @@ class Updates:
     Attributes:
         moved: The weights differ from those of the last window.
         moved_share: The share of their elements that do, from a sample; NaN if unknown.
-        still: The weights are proven identical to those of the last window.
+        still: The weights are proven identical to those of the last window; of a sparse table, the rows that had a
+            gradient then.
         replaced: Another tensor has taken this name since then.
         applied: The gradient norms as one optimizer step found them; NaN where no step was inspected.
         ratios: The size of that step's update relative to the weights, from a sample.
@@ -41,69 +44,103 @@ class Updates:
     decaying: Mask
 
 
+@dataclass(frozen=True)
+class _Step:
+    """One optimizer step that is inspected. Its numbers stay on the device until the window ends."""
+
+    tensors: Sequence[Tensor]
+    places: Sequence[tuple[Tensor, ...] | None]
+    pending: list[Pending[Any]]
+
+    def sample(self) -> None:
+        pairs = zip(self.tensors, self.places, strict=True)
+        self.pending.append(sample_weights([each if at is None else each.detach()[at] for each, at in pairs]))
+
+
 class UpdateReader:
     """Compares the weights from one window to the next, and inspects one step of each optimizer per window."""
 
     def __init__(self) -> None:
         self._table: ParameterTable | None = None
-        self._sample = WeightSample([])
-        self._checksums: dict[int, tuple[float, ...]] = {}
+        self._sample = WeightSample([], np.zeros(0))
+        self._checksums: dict[int, bytes | None] = {}
+        self._touched: dict[int, tuple[Tensor, ...]] = {}
+        self._sparse: set[int] = set()
         self._moves: tuple[Mask, Floats, Mask, Mask] | None = None
-        self._before: WeakKeyDictionary[Optimizer, tuple[list[Tensor], Floats, WeightSample]] = WeakKeyDictionary()
-        self._inspected: dict[int, tuple[float, float, float]] = {}
+        self._begun: WeakKeyDictionary[Optimizer, _Step] = WeakKeyDictionary()
+        self._inspected: list[_Step] = []
         self.done: WeakSet[Optimizer] = WeakSet()
 
     def compare_weights(self, table: ParameterTable) -> None:
-        """Note what is proven about each parameter since the last call."""
+        """Note what is proven about each parameter since the last call. The gradients are those of the next update."""
         sizes, earlier = table.parameters.sizes, self._sample
         present = np.flatnonzero(sizes > 0)
-        self._sample = WeightSample([table.tensors[index] for index in present.tolist()])
+        self._sample = sample_weights([table.tensors[index] for index in present.tolist()]).result()
         change, share = np.full((2, len(sizes)), np.nan)
         replaced = np.zeros(len(sizes), dtype=bool)
         if table is self._table:
             change[present], share[present], _ = self._sample.change_since(earlier)
         elif self._table is not None:
-            known = self._table.named()
-            replaced[:] = [
-                known.get(name, new) is not new for name, new in zip(table.names, table.tensors, strict=True)
-            ]
+            old, self._touched, self._sparse = self._table.named(), {}, set()
+            replaced[:] = [old.get(name, new) is not new for name, new in zip(table.names, table.tensors, strict=True)]
         self._table = table
         moved, still = change > 0, change == 0
         # A sample misses the few rows of an embedding that a step touches, so it cannot prove stillness.
         unproven = still & (sizes > SAMPLE // 2)
         still &= ~unproven
         doubtful = [int(index) for index in np.flatnonzero(unproven) if table.tensors[index].requires_grad]
-        sums = self._checksums
-        self._checksums = dict(zip(doubtful, checksums([table.tensors[index] for index in doubtful]), strict=True))
-        for index in sums.keys() & self._checksums.keys():
-            still[index] = sums[index] == self._checksums[index]
-            moved[index] = not still[index]
+        for index, same in self._compare_closely(table.tensors, doubtful).items():
+            still[index], moved[index] = same, not same
         self._moves = moved, share, still, replaced
 
-    def before_step(self, optimizer: Optimizer) -> None:
-        """Inspect the step that the optimizer is about to make."""
+    def before_step(self, optimizer: Optimizer, may_overflow: bool) -> None:
+        """Inspect the step that the optimizer is about to make. Only a norm that ``may_overflow`` is read at once."""
         self.done.add(optimizer)
         tensors = [tensor for tensor in tensors_of(optimizer) if tensor.requires_grad and not is_lazy(tensor)]
         # A fused optimizer divides by the loss scale itself.
         scale = getattr(optimizer, "grad_scale", None)
-        norms = gradient_norms(tensors, scale.reshape(()) if isinstance(scale, Tensor) else None).each
-        self._before[optimizer] = tensors, norms, WeightSample(tensors)
+        scale = scale.reshape(()) if isinstance(scale, Tensor) else None
+        norms = known(gradient_norms(tensors, scale).each) if may_overflow else gradient_norms_later(tensors, scale)
+        step = self._begun[optimizer] = _Step(tensors, list(map(touched_elements, tensors)), [norms])
+        step.sample()
 
     def after_step(self, optimizer: Optimizer) -> bool:
         """Says whether this step was inspected."""
-        if not self._before or optimizer not in self._before:
+        if not self._begun or optimizer not in self._begun:
             return False
-        tensors, norms, sample = self._before.pop(optimizer)
-        change = WeightSample(tensors).change_since(sample)
-        rows = zip(norms.tolist(), change.ratio.tolist(), change.decayed.tolist(), strict=True)
-        for key, row in zip(map(id, tensors), rows, strict=True):
-            # Of two steps that concern a parameter, the one that found the larger gradient counts.
-            self._inspected[key] = max(row, self._inspected.get(key, row))
+        self._inspected.append(self._begun.pop(optimizer))
+        self._inspected[-1].sample()
         return True
 
     def take(self, tensors: Sequence[Tensor]) -> Updates:
         unknown, nowhere = (math.nan, math.nan, 0.0), np.zeros(len(tensors), dtype=bool)
-        steps = np.array([self._inspected.get(id(tensor), unknown) for tensor in tensors]).reshape(-1, 3)
+        inspected = self._read_steps()
+        steps = np.array([inspected.get(id(tensor), unknown) for tensor in tensors]).reshape(-1, 3)
         moved, share, still, replaced = self._moves or (nowhere, np.full(len(tensors), np.nan), nowhere, nowhere)
-        self._moves, self._inspected, self.done = None, {}, WeakSet()
+        self._moves, self.done = None, WeakSet()
         return Updates(moved, share, still, replaced, applied=steps[:, 0], ratios=steps[:, 1], decaying=steps[:, 2] > 0)
+
+    def _compare_closely(self, tensors: Sequence[Tensor], doubtful: Sequence[int]) -> dict[int, bool]:
+        """Which are as at the last call, by checksums. Of a sparse table, only rows that had a gradient are read."""
+        earlier, before = self._checksums, self._touched
+        now = {index: at for index in doubtful if (at := touched_elements(tensors[index])) is not None}
+        self._touched, self._sparse = now, self._sparse | now.keys()
+        whole = [index for index in doubtful if index not in self._sparse]
+        parts = [tensors[index].detach()[at] for places in (before, now) for index, at in places.items()]
+        sums = iter(checksums([*(tensors[index] for index in whole), *parts]))
+        of_whole, of_before, of_now = ({index: next(sums) for index in group} for group in (whole, before, now))
+        self._checksums = of_whole | of_now
+        latest = of_whole | of_before
+        return {index: earlier[index] == latest[index] for index in doubtful if earlier.get(index) and index in latest}
+
+    def _read_steps(self) -> dict[int, tuple[float, float, float]]:
+        steps, self._inspected = self._inspected, []
+        read = iter(results([part for step in steps for part in step.pending]))
+        inspected: dict[int, tuple[float, float, float]] = {}
+        for step, norms, before, after in zip(steps, read, read, read, strict=True):
+            change = after.change_since(before)
+            rows = zip(norms.tolist(), change.ratio.tolist(), change.decayed.tolist(), strict=True)
+            for key, row in zip(map(id, step.tensors), rows, strict=True):
+                # Of two steps that concern a parameter, the one that found the larger gradient counts.
+                inspected[key] = max(row, inspected.get(key, row))
+        return inspected

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from lightning_gradguard.common.devices import Pending
 from lightning_gradguard.evidence.numerics import spread_samples
 from lightning_gradguard.evidence.parameters import Floats, Mask
+from lightning_gradguard.tracing.magnitudes import unravel
 
 SAMPLE = 64
 _DECAY_COSINE = 0.7
@@ -32,8 +35,8 @@ class Change(NamedTuple):
 class WeightSample:
     """A few elements of each of several tensors."""
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._lengths, values = spread_samples(tensors, SAMPLE)
+    def __init__(self, lengths: Sequence[int], values: Floats) -> None:
+        self._lengths = lengths
         # Bounded, so that NaN compares equal to itself and no square overflows.
         self._values = np.fmax(np.fmin(values, 1e100), -1e100)
 
@@ -47,8 +50,25 @@ class WeightSample:
         sums = [np.bincount(owners, x, count) for x in (step * step, old * old, new * new, step * old, step != 0)]
         change, before, after = np.sqrt(sums[:3])
         size = np.maximum(before, after)
+        lengths = np.where(np.greater(self._lengths, 0), self._lengths, np.nan)  # an unreadable tensor gives no values
         return Change(
-            ratio=change / np.where(size > 0, size, 1),
-            share=sums[4] / np.maximum(self._lengths, 1),
+            ratio=change / np.where(size > 0, size, np.sign(lengths)),
+            share=sums[4] / lengths,
             decayed=-sums[3] > _DECAY_COSINE * change * before,
         )
+
+
+def sample_weights(tensors: Sequence[Tensor]) -> Pending[WeightSample]:
+    lengths, values = spread_samples(tensors, SAMPLE)
+    return Pending(partial(WeightSample, lengths), values)
+
+
+def touched_elements(weights: Tensor) -> tuple[Tensor, ...] | None:
+    """If their gradient is sparse, an index of the elements for which it is largest: an update has to move those."""
+    gradient = weights.grad
+    if gradient is None or not gradient.is_sparse or gradient.is_complex() or not gradient._values().numel():
+        return None
+    values = gradient._values().detach()
+    largest = values.abs().flatten().topk(min(SAMPLE, values.numel())).indices
+    entries, *within = unravel(largest, values.shape)
+    return *gradient._indices()[:, entries], *within

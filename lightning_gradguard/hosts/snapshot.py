@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from lightning_gradguard.evidence.numerics import if_readable
 from lightning_gradguard.source.frames import is_users_class
 
 
@@ -75,7 +76,7 @@ def restore_values(memory: Tensor, values: Tensor) -> None:
     # A view that repeats elements cannot be written to, and so has not changed; nor can an inference tensor.
     strides = zip(memory.stride(), memory.shape, strict=True) if memory.layout == torch.strided else ()
     if not memory.is_inference() and not any(stride == 0 and size > 1 for stride, size in strides):
-        memory.copy_(values)
+        if_readable(lambda tensor: tensor.copy_(values), memory)
 
 
 def refill(container: Any, contents: Any) -> None:

@@ -10,8 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.autograd import Function
 
+from lightning_gradguard.common.devices import to_cpu
 from lightning_gradguard.probing import internals
-from lightning_gradguard.probing.copying import DataCopier, Path
+from lightning_gradguard.probing.copying import DataCopier, Path, tensors_in
 from lightning_gradguard.source.arguments import parameters_of
 
 
@@ -62,7 +63,9 @@ class Call:
 
     def snapshot(self, max_array_elements: int) -> Call:
         """The same call on the CPU, safe from later changes to its arguments and free of their graph."""
+        tensors = tensors_in((self.args, self.kwargs))
+        values = dict(zip(map(id, tensors), to_cpu(tensors), strict=True))
         return self.with_tensors(
-            lambda tensor, _: tensor.detach().to("cpu", copy=True).requires_grad_(tensor.requires_grad),
+            lambda tensor, _: values[id(tensor)].clone().requires_grad_(tensor.requires_grad),
             max_array_elements,
         )

@@ -8,6 +8,7 @@ from types import FrameType
 import torch
 from torch import nn
 
+from lightning_gradguard.common.devices import is_capturing
 from lightning_gradguard.common.failures import OWN_ERRORS
 from lightning_gradguard.probing import internals, watching
 from lightning_gradguard.probing.calls import Call
@@ -56,6 +57,8 @@ def keep(call: Call, max_elements: int, batch_size: int | None) -> Call:
     Raises:
         Inconclusive: If they still are, or are no plain tensors.
     """
+    if is_capturing():
+        raise Inconclusive("it is being captured in a CUDA graph")
     with internals.unobserved(), torch.inference_mode(False):
         for tensor in tensors_in((call.args, call.kwargs)):
             if internals.is_wrapper_tensor(tensor):

@@ -181,6 +181,8 @@ class Copier(DataCopier):
     def _build(self, value: Any, path: Path) -> Any:
         self._budget.check_time()
         kind = type(value)
+        if issubclass(kind, torch.cuda.CUDAGraph) or (kind is FunctionType and value.__module__ == "torch.cuda.graphs"):
+            raise Inconclusive("it replays a CUDA graph, which would write to the tensors of the real step")
         if kind in weakref.ProxyTypes:
             return self.copy(value.__repr__.__self__, path)  # a bound method gives the referent away
         if issubclass(kind, Tensor):

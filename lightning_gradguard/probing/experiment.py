@@ -129,6 +129,7 @@ class Experiment:
     def _find_variables(self) -> tuple[list[Variable], list[Variable]]:
         """Those that require a gradient, and the other floating-point inputs."""
         found: list[tuple[Tensor, str, bool]] = []
+        met: list[Tensor] = []
         elements = 0
         role = "input"
 
@@ -141,6 +142,7 @@ class Experiment:
                 raise Inconclusive(f"`{name}` is a `{type(tensor).__name__}`, which cannot be copied to float64")
             elements += tensor.numel()
             self.budget.check_size(elements)
+            met.append(tensor)
             # An attribute that is not a leaf is an activation left over from an earlier forward.
             if tensor.requires_grad and tensor.numel() and (role == "input" or tensor.is_leaf):
                 found.append((tensor, f"{role} `{name}`", True))
@@ -153,6 +155,7 @@ class Experiment:
                 copier.copy(value, (name,))
             role = "parameter"
             copier.copy(self.call.target)
+        self.budget.fetch(met)
         variables: dict[bool, list[Variable]] = {True: [], False: []}
         for tensor, description, attached in found:
             variables[attached].append(Variable(description, self.budget.on_cpu(tensor)))

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import textwrap
 import time
+from collections.abc import Iterable
 from functools import cached_property
 from typing import NoReturn
 
 from torch import Tensor
 
+from lightning_gradguard.common.devices import to_cpu
 from lightning_gradguard.probing import internals, shared_classes
 
 MAX_SECONDS = 30.0
@@ -82,13 +84,19 @@ class Budget:
     def on_cpu(self, tensor: Tensor) -> Tensor:
         """The tensor's values, to be read only. Those on another device are fetched once for the whole probe."""
         with internals.unobserved():
-            if tensor.is_cpu:
+            if tensor.is_cpu or tensor.is_meta:
                 return tensor.detach()
-            if id(tensor) not in self._fetched:
-                self.check_size(self._fetched_elements + tensor.numel())
-                self._fetched_elements += tensor.numel()
-                self._fetched[id(tensor)] = tensor, tensor.detach().cpu()
+            self.fetch([tensor])
             return self._fetched[id(tensor)][1]
+
+    def fetch(self, tensors: Iterable[Tensor]) -> None:
+        """Bring what ``on_cpu`` is about to be asked for, without a wait for each tensor."""
+        with internals.unobserved():
+            new = {id(each): each for each in tensors if not (each.is_cpu or each.is_meta or id(each) in self._fetched)}
+            elements = self._fetched_elements + sum(tensor.numel() for tensor in new.values())
+            self.check_size(elements)
+            self._fetched_elements = elements
+            self._fetched.update(zip(new, zip(new.values(), to_cpu(list(new.values())), strict=True), strict=True))
 
 
 def reason_for(error: Exception) -> str:

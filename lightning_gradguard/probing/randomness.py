@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 # Unusual seeds: with the user's own, a random direction can equal the input and hide a mismatch.
 _FORWARD_SEED = 0x5EED_F0A3
@@ -38,10 +39,38 @@ def preserved_randomness() -> Iterator[None]:
         restore.callback(np.random.set_state, np.random.get_state(legacy=False))
         restore.callback(torch.set_rng_state, torch.get_rng_state())
         for generator in torch.cuda.default_generators if torch.cuda.is_initialized() else ():
-            # Seeding or `set_state` would also make cuDNN draw a new dropout state for the user's RNNs.
             restore.callback(generator.graphsafe_set_state, generator.graphsafe_get_state())
             generator.graphsafe_set_state(generator.clone_state())
+        for device in _other_accelerators():
+            if (state := device_state(device)) is not None:
+                restore.callback(set_device_state, device, state)
         yield
+
+
+def device_state(device: torch.device) -> Tensor | None:
+    """That of an accelerator's generator, if it has one."""
+    read = getattr(getattr(torch, device.type, None), "get_rng_state", None)
+    return None if read is None else read(device)
+
+
+def set_device_state(device: torch.device, state: Tensor) -> None:
+    if device.type != "cuda":
+        getattr(torch, device.type).set_rng_state(state, device)
+        return
+    # `set_state` on the generator itself would make cuDNN draw a new dropout state for the user's RNNs.
+    generator = torch.cuda.default_generators[device.index or 0]
+    twin = generator.clone_state()
+    twin.set_state(state)
+    generator.graphsafe_set_state(twin)
+
+
+def _other_accelerators() -> list[torch.device]:
+    for kind in ("mps", "xpu", torch._C._get_privateuse1_backend_name()):
+        backend = getattr(torch, kind, None)
+        # Asking one that is not in use for its generator would start it.
+        if backend is not None and getattr(backend, "is_initialized", backend.is_available)():
+            return [torch.device(kind, index) for index in range(backend.device_count())]
+    return []
 
 
 @contextmanager

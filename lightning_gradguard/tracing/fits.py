@@ -1,17 +1,21 @@
-"""Compares a loss with what a constant prediction would score, on a sample and with one wait for the device."""
+"""Compares a loss with what a constant prediction would score, on a sample and with no wait for the device."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lightning_gradguard.common.devices import Pending, known
 from lightning_gradguard.tracing.magnitudes import is_readable, positions, sample, unobserved, unravel
 from lightning_gradguard.tracing.record import Fit
+
+Result = TypeVar("Result")
 
 CLASSIFICATION = frozenset({"cross_entropy", "nll_loss"})
 BINARY = frozenset({"binary_cross_entropy", "binary_cross_entropy_with_logits"})
@@ -26,34 +30,34 @@ _FEWEST_SAMPLES = 4
 _SAMPLES_PER_CLASS = 8
 
 
-def fit_of(name: str, prediction: Tensor, target: Tensor, options: Mapping[str, Any]) -> Fit | None:
+def fit_of(name: str, prediction: Tensor, target: Tensor, options: Mapping[str, Any]) -> Pending[Fit | None]:
     with unobserved():
-        if not (_is_plain(prediction) and _is_plain(target)) or target.numel() < _FEWEST_SAMPLES:
-            return None
+        if not (is_plain(prediction) and is_plain(target)) or target.numel() < _FEWEST_SAMPLES:
+            return known(None)
         prediction, target = prediction.detach(), target.detach()
         if name in CLASSIFICATION:
             return _classification(name, prediction, target, options.get("ignore_index", -100))
         return _binary(name, prediction, target) if name in BINARY else _regression(prediction, target)
 
 
-def spread_of(output: Tensor) -> float | None:
+def spread_of(output: Tensor) -> Pending[float | None]:
     """How much the samples of a batch differ, relative to their size."""
     with unobserved():
-        if not _is_plain(output) or output.ndim < 2 or len(output) < _FEWEST_SAMPLES:
-            return None
+        if not is_plain(output) or output.ndim < 2 or len(output) < _FEWEST_SAMPLES:
+            return known(None)
         rows = sample(output.detach(), _ELEMENTS_OF_A_LAYER)
-        size, deviation = _read(rows.square().mean().sqrt(), _deviation(rows))
-    return deviation / size if size > 0 else 0.0
+        numbers = rows.square().mean().sqrt(), _deviation(rows)
+        return _later(lambda size, deviation: deviation / size if size > 0 else 0.0, *numbers)
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor) -> bool:
     dense = tensor.layout == torch.strided and not tensor.is_quantized
     return dense and is_readable(tensor) and not tensor.is_complex() and tensor.numel() > 0
 
 
-def _classification(name: str, scores: Tensor, labels: Tensor, ignored: int) -> Fit | None:
+def _classification(name: str, scores: Tensor, labels: Tensor, ignored: int) -> Pending[Fit | None]:
     if scores.ndim < 2:
-        return None
+        return known(None)
     classes, soft, device = scores.shape[1], labels.is_floating_point(), scores.device
     scores, labels = scores.movedim(1, -1), labels.movedim(1, -1) if soft else labels
     shape, samples = scores.shape[:-1], scores.numel() // classes
@@ -79,13 +83,17 @@ def _classification(name: str, scores: Tensor, labels: Tensor, ignored: int) -> 
         part = slice(start, start + at_once)
         index = unravel(places[part], shape)
         errors[part], columns[part] = _errors(name, scores[index].float(), labels[index], stride)
-    error, spread, total, entropy, present = _read(
+    return _later(
+        partial(_classification_fit, classes),
         errors.where(counted, 0).sum() / counted.sum(),
         _deviation(columns),
         counts.sum(),
         torch.special.entr(counts / counts.sum()).sum(),
         (counts > 0).sum(),
     )
+
+
+def _classification_fit(classes: int, error: float, spread: float, total: float, entropy: float, present: float) -> Fit:
     chance, description = math.log(classes), f"chance for {classes} classes (ln {classes} = {math.log(classes):.4g})"
     if total >= _SAMPLES_PER_CLASS * classes:
         # The entropy of a sample is too low by about this much.
@@ -103,37 +111,45 @@ def _errors(name: str, scores: Tensor, labels: Tensor, stride: int) -> tuple[Ten
     return -picked.sum(1), scores[:, ::stride]
 
 
-def _binary(name: str, scores: Tensor, labels: Tensor) -> Fit:
+def _binary(name: str, scores: Tensor, labels: Tensor) -> Pending[Fit]:
     scores, labels = sample(scores, _ELEMENTS), sample(labels, _ELEMENTS)
     logits = scores if name.endswith("logits") else scores.logit(eps=1e-7)
     share = labels.mean()
-    error, chance, spread = _read(
+    return _later(
+        _binary_fit,
         functional.binary_cross_entropy_with_logits(logits, labels),
         torch.special.entr(share) + torch.special.entr(1 - share),
         _deviation(logits),
     )
+
+
+def _binary_fit(error: float, chance: float, spread: float) -> Fit:
     description = (
         "chance (ln 2 = 0.6931)" if chance > 0.65 else f"chance, the entropy of the labels (about {chance:.2g})"
     )
     return Fit(error, chance, description, spread)
 
 
-def _regression(prediction: Tensor, target: Tensor) -> Fit | None:
+def _regression(prediction: Tensor, target: Tensor) -> Pending[Fit | None]:
     left, right = torch.broadcast_tensors(prediction, target)
-    error, spread, deviation = _read(
+    crossed = left.numel() > prediction.numel() == target.numel()
+    return _later(
+        partial(_regression_fit, f"{list(prediction.shape)} and {list(target.shape)}" if crossed else ""),
         (sample(left, _ELEMENTS) - sample(right, _ELEMENTS).to(left.device)).square().mean(),
         _deviation(sample(prediction, _ELEMENTS)),
         _deviation(sample(target, _ELEMENTS)).to(left.device),
     )
+
+
+def _regression_fit(broadcast: str, error: float, spread: float, deviation: float) -> Fit | None:
     if not deviation > 0:
         return None
-    crossed = left.numel() > prediction.numel() == target.numel()
     return Fit(
         error=error,
         chance=deviation**2,
         description=f"chance, the variance of the targets (about {deviation**2:.2g})",
         spread=spread / deviation,
-        broadcast=f"{list(prediction.shape)} and {list(target.shape)}" if crossed else "",
+        broadcast=broadcast,
     )
 
 
@@ -142,5 +158,5 @@ def _deviation(rows: Tensor) -> Tensor:
     return rows.var(dim=0).mean().sqrt() if len(rows) > 1 else rows.new_full((), math.nan)
 
 
-def _read(*numbers: Tensor) -> list[float]:
-    return torch.stack([number.float() for number in numbers]).tolist()
+def _later(finish: Callable[..., Result], *numbers: Tensor) -> Pending[Result]:
+    return Pending(lambda read: finish(*read.tolist()), torch.stack([number.float() for number in numbers]))

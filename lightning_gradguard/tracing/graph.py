@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_gradguard.common.devices import Pending
 from lightning_gradguard.common.nodes import link, walk
 from lightning_gradguard.tracing.magnitudes import largest
 from lightning_gradguard.tracing.record import MAX_OPERATIONS, Node, Value, too_large
@@ -59,8 +60,8 @@ class Graph:
             node.metadata[_KEY] = (self._token, reached, value)
         return reached
 
-    def measure(self, loss: Tensor, cleanup: ExitStack) -> list[Node]:
-        """Copy the graph, and fill in the copy as the backward pass runs."""
+    def measure(self, loss: Tensor, pending: list[Pending[object]], cleanup: ExitStack) -> list[Node]:
+        """Copy the graph. As the backward pass runs, ``pending`` gets the readings that fill in the copy."""
         records = {}
         for node in _all_nodes(loss.grad_fn):
             label = self.label_of(node)
@@ -69,7 +70,7 @@ class Graph:
             if hasattr(node, "variable"):
                 record.parameter = self._bit_of(node.variable)
             else:
-                cleanup.callback(node.register_hook(partial(_note_gradients, record)).remove)
+                cleanup.callback(node.register_hook(partial(_note_gradients, record, pending)).remove)
         for node, record in records.items():
             record.edges = [None if source is None else (records[source], slot) for source, slot in node.next_functions]
         return list(records.values())
@@ -81,14 +82,16 @@ def leaves_of(loss: Tensor) -> list[Tensor]:
     return [loss] if loss.is_leaf and loss.requires_grad else leaves
 
 
-def _note_gradients(record: Node, outgoing: Sequence[Tensor | None], incoming: Sequence[Tensor | None]) -> None:
-    record.incoming = list(map(largest, incoming))
+def _note_gradients(
+    record: Node, pending: list[Pending[object]], outgoing: Sequence[Tensor | None], incoming: Sequence[Tensor | None]
+) -> None:
     # Reading a gradient costs about as much as computing it, so the same numbers are read once.
-    known = {id(gradient): size for gradient, size in zip(incoming, record.incoming, strict=True)}
-    if record.name in _REARRANGING:
-        record.outgoing = record.incoming
-    else:
-        record.outgoing = [known[id(gradient)] if id(gradient) in known else largest(gradient) for gradient in outgoing]
+    outgoing = incoming if record.name in _REARRANGING else outgoing
+    distinct = {id(gradient): gradient for gradient in (*incoming, *outgoing)}
+    readings = {key: largest(gradient) for key, gradient in distinct.items()}
+    record.incoming, record.outgoing = [], []
+    for sizes, gradients in ((record.incoming, incoming), (record.outgoing, outgoing)):
+        pending += [readings[id(gradient)].then(sizes.append) for gradient in gradients]
 
 
 def _all_nodes(root: Any, wanted: Callable[[Any], bool] | None = None) -> list[Any]:

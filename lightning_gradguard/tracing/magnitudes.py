@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
+
+from lightning_gradguard.common.devices import Pending, is_capturing, known
 
 # A prime, so that its multiples fall in step with no axis.
 _STRIDE = 2_654_435_761
@@ -29,7 +32,8 @@ def unobserved() -> Iterator[None]:
 def is_readable(tensor: Tensor) -> bool:
     """Whether it has numbers of its own. Reading a fake or distributed tensor would run its Python."""
     return not (
-        tensor.is_meta
+        is_capturing()
+        or tensor.is_meta
         or tensor.is_nested
         or tensor.layout not in (torch.strided, torch.sparse_coo)
         or torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
@@ -37,30 +41,32 @@ def is_readable(tensor: Tensor) -> bool:
     )
 
 
-def largest(tensor: Tensor | None) -> float | None:
+def largest(tensor: Tensor | None) -> Pending[float | None]:
     """The largest magnitude; NaN if any element is NaN. None if there is no tensor, or it cannot be read."""
     if tensor is None:
-        return None
+        return known(None)
     with unobserved():
         try:
-            return _largest(tensor.detach()) if is_readable(tensor) else None
+            return _largest(tensor.detach()) if is_readable(tensor) else known(None)
         except (RuntimeError, TypeError, ValueError):  # torch has no reductions for some types
-            return None
+            return known(None)
 
 
-def _largest(values: Tensor) -> float:
+def _largest(values: Tensor) -> Pending[float]:
     values = values.coalesce().values() if values.is_sparse else values
     if not values.numel():
-        return 0.0
+        return known(0.0)
     if values.dtype == torch.bool:
-        return float(values.any())
+        return Pending(float, values.any())
     if values.is_complex():
         values = torch.view_as_real(values.conj() if values.is_conj() else values)
     # `aminmax` would copy a tensor that is not contiguous.
-    low, high = torch.stack(
-        torch.aminmax(values) if values.is_contiguous() else (values.amin(), values.amax())
-    ).tolist()
-    return float(max(abs(high), abs(low)))
+    ends = torch.aminmax(values) if values.is_contiguous() else (values.amin(), values.amax())
+    return Pending(_larger_magnitude, torch.stack(ends))
+
+
+def _larger_magnitude(ends: Any) -> float:
+    return float(max(map(abs, ends.tolist())))
 
 
 def positions(count: int, among: int | Tensor, device: torch.device) -> Tensor:

@@ -177,6 +177,7 @@ def recording(recorder: Recorder, patch: bool = True, rehearsed_passes: int = 0)
     """
     mode = _Mode(recorder, patch, rehearsed_passes)
     with ExitStack() as cleanup:
+        cleanup.callback(recorder.read_magnitudes)
         cleanup.callback(setattr, _thread, "mode", _thread.mode)
         _thread.mode = mode
         if patch:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -14,13 +15,14 @@ from torch._subclasses import FakeTensor
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_gradguard.common.devices import Pending, results
 from lightning_gradguard.common.failures import OWN_ERRORS
 from lightning_gradguard.common.names import clean, is_within
 from lightning_gradguard.source.frames import Stack
 from lightning_gradguard.source.literals import is_literal_in
 from lightning_gradguard.tracing import fits, operations
 from lightning_gradguard.tracing.graph import Graph, leaves_of
-from lightning_gradguard.tracing.magnitudes import is_readable, largest
+from lightning_gradguard.tracing.magnitudes import is_readable, largest, unobserved
 from lightning_gradguard.tracing.record import BATCH, MAX_OPERATIONS, Pass, Site, Trace, Value, too_large
 
 _NOWHERE = Site()
@@ -60,6 +62,7 @@ class Recorder:
         # Held, so that no other number takes their address.
         self._numbers: dict[int, tuple[object, Value]] = {}
         self._no_grad: Stack = ()
+        self._pending: list[Pending[object]] = []
         # Without a batch, every tensor that the trace finds ready counts as data.
         self._found = BATCH if data is None else 0
         for tensor in operations.tensors_of_batch(data):
@@ -77,6 +80,12 @@ class Recorder:
             # A traceback holds the step's frames, and so its activations.
             self.trace.error = error.with_traceback(None) if isinstance(error, OverflowError) else error
             return None
+
+    def read_magnitudes(self) -> None:
+        """They stay on the device until this is called, so that a whole step costs one wait."""
+        with unobserved():
+            self.safely(results, self._pending)
+        self._pending.clear()
 
     def inputs_of(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], site: Site) -> list[Value]:
         """The values that an operation is about to read."""
@@ -139,7 +148,7 @@ class Recorder:
         self.record_unseen(operations.COMPILED, arguments, variables.get("result"), site)
 
     def begin_backward(self, loss: Tensor, site: Site, cleanup: ExitStack) -> None:
-        nodes = self._graph.measure(loss, cleanup) if self.trace.deep else []
+        nodes = self._graph.measure(loss, self._pending, cleanup) if self.trace.deep else []
         self.trace.passes.append(Pass(self._value_of(loss, site), nodes))
         if self._created:
             names = {id(tensor): clean(name) for name, tensor in self._model.named_parameters()}
@@ -167,7 +176,7 @@ class Recorder:
 
     def end_backward(self) -> None:
         if self.trace.deep:
-            self.trace.erasures.clear()
+            self._pending.append(Pending(self.trace.erasures.clear))
             for tensor in self._parameters:
                 if tensor.is_leaf and tensor.grad is not None and (storage := _storage(tensor.grad)) is not None:
                     self._gradients[storage] = tensor
@@ -260,7 +269,7 @@ class Recorder:
         value.frozen = value.state and not value.real and id(tensor) in self._bits
         if self.trace.deep:
             rearranged = value.name in operations.REARRANGEMENTS and value.inputs and value.smooth
-            value.largest = value.inputs[0].largest if rearranged else largest(tensor)
+            self._set(value, "largest", Pending(lambda: value.inputs[0].largest) if rearranged else largest(tensor))
         return value
 
     def _produce(self, name: str, tensor: Tensor, inputs: Sequence[Value], site: Site) -> Value:
@@ -274,7 +283,7 @@ class Recorder:
             for source in inputs:
                 value.real |= source.real
         if self.trace.deep and value.flow & BATCH and value.applies_weights:
-            value.spread = fits.spread_of(tensor)
+            self._set(value, "spread", fits.spread_of(tensor))
         return value
 
     def _note_operands(self, value: Value, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -290,7 +299,7 @@ class Recorder:
             learned = [source.flow > BATCH for source in value.inputs[:2]]
             tensors = [operand for operand in (*args, *kwargs.values()) if isinstance(operand, Tensor)][:2]
             if len(tensors) == 2 and learned[0] != learned[1] and (learned[0] or value.name in fits.REGRESSION):
-                value.fit = fits.fit_of(value.name, tensors[not learned[0]], tensors[learned[0]], kwargs)
+                self._set(value, "fit", fits.fit_of(value.name, tensors[not learned[0]], tensors[learned[0]], kwargs))
 
     def _in_place(
         self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], inputs: list[Value], site: Site
@@ -323,8 +332,12 @@ class Recorder:
         for tensor in operations.operands([target]):
             if isinstance(tensor, Tensor):
                 owner = tensor if id(tensor) in self._bits else _get(self._gradients, _storage(tensor))
-                if owner is not None and not largest(owner.grad):
-                    self.trace.erasures.append((self._bits[id(owner)], site.stack))
+                if owner is not None:
+                    note = partial(_note_if_zero, self.trace.erasures, (self._bits[id(owner)], site.stack))
+                    self._pending.append(largest(owner.grad).then(note))
+
+    def _set(self, value: Value, field: str, reading: Pending[object]) -> None:
+        self._pending.append(reading.then(partial(setattr, value, field)))
 
     def _escape(self, name: str, inputs: Sequence[Value], result: object, site: Site) -> None:
         value = self._new(name, site, inputs)
@@ -336,6 +349,11 @@ class Recorder:
             # Small integers and booleans are shared objects, so their identity says nothing.
             taken = [part for part in operations.operands([result]) if isinstance(part, float | complex)]
             self._numbers.update({id(part): (part, value) for part in taken[:_MAX_NUMBERS]})
+
+
+def _note_if_zero(erasures: list[tuple[int, Stack]], erasure: tuple[int, Stack], size: float | None) -> None:
+    if not size:
+        erasures.append(erasure)
 
 
 def _is_option(argument: object) -> bool:

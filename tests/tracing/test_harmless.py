@@ -572,7 +572,7 @@ def test_the_fit_of_a_large_input_is_close_from_a_small_sample(name, make, monke
     prediction, target = make()
     monkeypatch.setattr(fits, "unobserved", nullcontext)
     with Watching() as seen:
-        fit = fits.fit_of(name, prediction, target, {})
+        fit = fits.fit_of(name, prediction, target, {}).result()
     assert fit.error == pytest.approx(float(getattr(F, name)(prediction, target)), rel=0.05)
     assert (seen.waits, seen.largest <= 2**20) == (0, True)
 

@@ -21,7 +21,7 @@ from lightning_gradguard.hosts.snapshot import (
     restore_values,
     set_gradients_aside,
 )
-from lightning_gradguard.probing.randomness import preserved_randomness
+from lightning_gradguard.probing.randomness import preserved_randomness, set_device_state
 from lightning_gradguard.probing.sandbox import NoCommunication
 from lightning_gradguard.source.arguments import parameters_of
 from lightning_gradguard.tracing.eager import eager
@@ -46,8 +46,8 @@ def replay(trainer: Trainer, beginning: Beginning, recorder: Recorder, passes: i
         undo.enter_context(preserved_randomness())
         if beginning.cpu_generator is not None:
             torch.set_rng_state(beginning.cpu_generator)
-        if beginning.cuda_generator is not None:
-            torch.cuda.set_rng_state(beginning.cuda_generator, module.device)
+        if beginning.device_generator is not None:
+            set_device_state(trainer.strategy.root_device, beginning.device_generator)
         undo.enter_context(eager())
         undo.enter_context(torch.enable_grad())
         if trainer.world_size > 1:

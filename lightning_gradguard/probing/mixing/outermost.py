@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType
 
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_gradguard.probing import internals
 from lightning_gradguard.probing.calls import Call
+from lightning_gradguard.probing.copying import tensors_in
 from lightning_gradguard.probing.watching import forward_code, watching_modules
 
 _MAX_CALLS = 32
@@ -28,7 +29,12 @@ def outermost_calls(modules: Mapping[str, nn.Module]) -> Iterator[dict[str, Call
         name = names[id(call.target)]
         if name not in calls and len(calls) < _MAX_CALLS and not any(around):
             with internals.unobserved():
-                calls[name] = call.with_tensors(lambda tensor, _: tensor.detach())
+                if not any(map(_cannot_be_copied, tensors_in((call.args, call.kwargs)))):
+                    calls[name] = call.with_tensors(lambda tensor, _: tensor.detach())
 
     with watching_modules(modules.values(), note):
         yield calls
+
+
+def _cannot_be_copied(tensor: Tensor) -> bool:
+    return tensor.is_nested or internals.is_wrapper_tensor(tensor)

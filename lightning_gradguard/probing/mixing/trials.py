@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -112,6 +113,7 @@ def evaluate(call: Call, budget: Budget, surroundings: Surroundings = nullcontex
     single = any(weight.dtype is torch.float32 for weight in nn.Module.parameters(call.target))
     inputs = {id(tensor) for tensor in tensors_in((call.args, call.kwargs))}
     room = _MAX_COPIED
+    budget.fetch(_state_of(call.target))
 
     def convert(tensor: Tensor, path: Path) -> Tensor:
         nonlocal room
@@ -134,6 +136,27 @@ def evaluate(call: Call, budget: Budget, surroundings: Surroundings = nullcontex
         with surroundings(target):
             result = target(*args, **kwargs)
         return [tensor for tensor in tensors_in(result) if is_dense(tensor)]
+
+
+def fetched(calls: Mapping[str, Call], budget: Budget) -> dict[str, Call]:
+    """The same calls, after bringing to the CPU at once what their trials are sure to need and is not large."""
+    inputs = [tensor for call in calls.values() for tensor in tensors_in((call.args, call.kwargs))]
+    inputs = _fitting(inputs, _MAX_COPIED // 2)
+    weights = [_state_of(call.target) for call in calls.values() if isinstance(call.target, nn.Module)]
+    weights = [each for each in weights if sum(tensor.numel() for tensor in each) <= _MAX_COPIED]
+    budget.fetch([*inputs, *_fitting([tensor for each in weights for tensor in each], _MAX_COPIED)])
+    values = {id(tensor): budget.on_cpu(tensor) for tensor in inputs}
+    return {name: call.with_tensors(lambda each, _: values.get(id(each), each)) for name, call in calls.items()}
+
+
+def _fitting(tensors: Sequence[Tensor], elements: int) -> list[Tensor]:
+    totals = accumulate(tensor.numel() for tensor in tensors)
+    return [tensor for tensor, total in zip(tensors, totals, strict=True) if total <= elements]
+
+
+def _state_of(module: nn.Module) -> list[Tensor]:
+    tensors: list[Tensor] = [*nn.Module.parameters(module), *nn.Module.buffers(module)]
+    return [each for each in tensors if not (nn.parameter.is_lazy(each) or internals.is_wrapper_tensor(each))]
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -159,7 +182,7 @@ def _select(call: Call, axis: Axis, picks: list[int]) -> Call:
             return tensor
         position = axis.position if axis.position in positions else positions[0]
         # Only real samples are read on the device: one bad index there would end the run.
-        return torch.stack([tensor.select(position, pick).cpu() for pick in picks], position)
+        return torch.stack([tensor.select(position, pick) for pick in picks], position).cpu()
 
     copier = DataCopier(select_tensor)
 
