@@ -133,19 +133,24 @@ class Diagnosis:
         case = same[-1]
         worse = SEVERITY_RANK[symptom.severity] > SEVERITY_RANK[case.symptom.severity]
         better = worse or (case.symptom.location is None and symptom.location is not None)
-        ranks = _joined(case.symptom, symptom)
+        located = better and case.symptom.tentative and not symptom.tentative
+        ranks = tuple(symptom.ranks) if located else _joined(case.symptom, symptom)
         if fresh or better or len(ranks) > len(case.symptom.ranks):
             subjects = tuple(dict.fromkeys([*case.symptom.subjects, *fresh]))
             case.symptom = replace(symptom if better else case.symptom, subjects=subjects, ranks=ranks)
             case.open_subjects += fresh
             case.step = step if worse else case.step
             self._write(case)
-        return case if worse else None
+        return case if worse or located else None
 
     def _same_but_for_the_line(self, symptom: Symptom) -> list[_Case]:
-        """One rule may find the line that another could not."""
-        cases = self._same_as(replace(symptom, location=None)) if symptom.subjects else []
-        return [c for c in cases if c.symptom.rule != symptom.rule and set(c.open_subjects) == set(symptom.subjects)]
+        """One rule may find the line that another could not, and a later step that of a tentative symptom."""
+        return [
+            case
+            for case in (self._same_as(replace(symptom, location=None)) if symptom.subjects else [])
+            if case.symptom.tentative
+            or (case.symptom.rule != symptom.rule and set(case.open_subjects) == set(symptom.subjects))
+        ]
 
     def _is_known_to_another_rule(self, symptom: Symptom) -> bool:
         known = {

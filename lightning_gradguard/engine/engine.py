@@ -13,9 +13,10 @@ from lightning_gradguard.common import names
 from lightning_gradguard.engine import saved_state
 from lightning_gradguard.engine.action import Action
 from lightning_gradguard.engine.exchange import Exchange
-from lightning_gradguard.engine.failures import Failures, skipped, untraced
+from lightning_gradguard.engine.failures import Failures, skipped
 from lightning_gradguard.engine.host import Host
 from lightning_gradguard.engine.incidents import Incidents
+from lightning_gradguard.engine.joint_tracing import JointTracing
 from lightning_gradguard.engine.judging import AnyCheck, Judge
 from lightning_gradguard.engine.observer import Observer
 from lightning_gradguard.engine.options import Options, Requests
@@ -26,11 +27,11 @@ from lightning_gradguard.engine.reports import Reports
 from lightning_gradguard.engine.results import Results
 from lightning_gradguard.engine.windows import close_window
 from lightning_gradguard.evidence import step_hooks
-from lightning_gradguard.evidence.graph import Graphs
 from lightning_gradguard.evidence.histograms import merged
 from lightning_gradguard.evidence.leftovers import Leftovers
 from lightning_gradguard.evidence.losses import Losses
-from lightning_gradguard.evidence.model import Model, classes_of
+from lightning_gradguard.evidence.model import Model, classes_of, is_compiled
+from lightning_gradguard.evidence.non_finite import NonFiniteStep
 from lightning_gradguard.evidence.optimizers import Optimizers
 from lightning_gradguard.evidence.probes import Probes
 from lightning_gradguard.evidence.window import Window
@@ -68,6 +69,7 @@ class Engine:
         self._exchange = Exchange(self._reports, self._ranks, self._planner, self._failures)
         self._action = Action(host, options, self._reports, self._ranks)
         self._running: tuple[Observer, Readers, Incidents] | None = None
+        self._joint: JointTracing | None = None
         self._state: dict[str, Any] = {}
         self._started = self._ended = self._finished = False
         self._lost_at: int | None = None
@@ -160,15 +162,14 @@ class Engine:
         host, options, missing = self.host, self._options, self._judge.missing
         module, setup, skip_step = host.module(), host.setup(), self._requests.skip_step
         assert module is not None
-        self._planner.can_trace = options.trace and not (setup.sharded or setup.unreadable)
+        self._planner.can_trace = options.trace and not setup.unreadable
         if setup.unreadable:
             lost = {kind for kinds in FROM_READER.values() for kind in kinds} - {Losses, Optimizers}
             missing.update(dict.fromkeys(lost, setup.unreadable))
             self._failures.notices.append(skipped("gradients", f"only the loss is checked: {setup.unreadable}"))
-        elif options.trace and setup.sharded:
-            self._failures.notices.append(untraced("the model is sharded"))
         if setup.sharded:
-            missing.update(dict.fromkeys((Graphs, Leftovers), "the model is sharded") | missing)
+            missing.setdefault(Leftovers, "the model is sharded")
+            self._joint = JointTracing(self._planner)
         elif setup.clears_gradients:
             missing.setdefault(Leftovers, setup.clears_gradients)
         drops = skip_step is not None and (skip_step or self._action.ends_on("non-finite"))
@@ -185,6 +186,8 @@ class Engine:
         observer.end_batch(outputs)
         assert self._running is not None
         readers = self._running[1]
+        if self._joint is not None and (explained := self._failures.attempt("tracer", self._joint.explained)):
+            self._judge_at_once(explained[0], step=explained[1])
         # Pieces of sharded gradients are counted when the ranks next meet.
         if readers.histograms is not None and not readers.setup.sharded and (samples := readers.histograms.take()):
             with self._failures.undisturbed():
@@ -192,14 +195,16 @@ class Engine:
                     self._failures.attempt("histograms", merged, samples) or [], readers.histograms
                 )
 
-    def _judge_at_once(self, record: object, run_is_ending: bool = False) -> None:
+    def _judge_at_once(self, record: object, run_is_ending: bool = False, step: int | None = None) -> None:
         assert self._running is not None
         readers = self._running[1]
+        if self._joint is not None and isinstance(record, NonFiniteStep):
+            record = self._joint.follow_up(record, is_compiled(readers.module))
         with self._failures.undisturbed():
             self._reports.diagnosis.parameters = readers.table.trainable()
             signals = self._judge.judge({Model: readers.model, type(record): record})
             results = [probe.result for probe in record.probes] if isinstance(record, Probes) else []
-            (self._exchange.say_before_crash if run_is_ending else self._exchange.say)([*results, *signals])
+            (self._exchange.say_before_crash if run_is_ending else self._exchange.say)([*results, *signals], step)
 
     def _close_window(self, final: bool) -> None:
         """With several ranks, the exchanges here take place whatever has failed on any of them."""
@@ -219,7 +224,7 @@ class Engine:
             # Once the weights are NaN, every other symptom is only a consequence.
             if evidence and self._lost_at is None:
                 self._exchange.post(step, self._judge.judge(evidence, final))
-        outboxes = self._exchange.gather()
+        outboxes = self._exchange.gather(self._joint)
         with failures.undisturbed():
             self._exchange.deliver(outboxes, patient=not final and len(self._judge.checks) > 1)
             if not final:
@@ -233,7 +238,7 @@ class Engine:
         failed = self._failures.failed
         for part in FROM_READER.keys() if _ITSELF in failed else FROM_READER.keys() & failed:
             self._judge.missing.update(dict.fromkeys(FROM_READER[part], failed.get(part) or failed[_ITSELF]))
-        self._planner.can_trace &= "tracer" not in failed
+        self._planner.can_trace &= not failed.keys() & {"tracer", _ITSELF}
 
     def _summarise(self) -> None:
         module = self.host.module()

@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from lightning_gradguard.engine.failures import Failures
+from lightning_gradguard.engine.joint_tracing import JointTracing, Wishes
 from lightning_gradguard.engine.planner import Planner
 from lightning_gradguard.engine.ranks import Ranks
 from lightning_gradguard.engine.reports import Reports, Signal
@@ -16,6 +17,8 @@ from lightning_gradguard.signals import Symptom
 Said = tuple[int, Signal]
 """A signal and its step."""
 
+# Those of a rank whose engine has failed to start.
+_NO_WISHES = Wishes(can_trace=False, suspicions=(), spoilt=None, found=False)
 _VERDICTS = ("inconclusive", "passed", "failed")
 
 
@@ -26,24 +29,28 @@ class Exchange:
         self._reports, self._ranks, self._planner, self._failures = reports, ranks, planner, failures
         self._outbox: list[Said] = []
 
-    def say(self, signals: Sequence[Signal]) -> None:
+    def say(self, signals: Sequence[Signal], step: int | None = None) -> None:
+        step = self._planner.step if step is None else step
         while signals or self._failures.notices:
             signals, self._failures.notices = [*signals, *self._failures.notices], []
             if self._ranks.connected:
-                self.post(self._planner.step, signals)
+                self.post(step, signals)
             else:
-                self._hear(signals, self._planner.step)
+                self._hear(signals, step)
             signals = ()
 
     def post(self, step: int, signals: Sequence[Signal]) -> None:
         """Keep signals for the end of the window, even on a single rank."""
         self._outbox += [(step, signal) for signal in signals]
 
-    def gather(self) -> list[list[Said]]:
-        """Empty the outbox, and return those of all ranks."""
+    def gather(self, joint: JointTracing | None = None) -> list[list[Said]]:
+        """Empty the outbox, and return those of all ranks. What they want traced goes along."""
         self.post(self._planner.step, self._failures.notices)
         said, self._outbox, self._failures.notices = self._outbox, [], []
-        return self._ranks.gather(said)
+        gathered = self._ranks.gather((said, joint and joint.wishes()))
+        if joint is not None and self._ranks.connected:
+            joint.agree([wishes or _NO_WISHES for _, wishes in gathered])
+        return [outbox for outbox, _ in gathered]
 
     def deliver(self, outboxes: Sequence[Sequence[Said]], patient: bool) -> None:
         """Unless ``patient``, no symptom waits for its cause any longer."""
@@ -86,6 +93,12 @@ def _merge(outboxes: Sequence[Sequence[Said]], first_rank: int) -> list[tuple[in
         for entry in said
         if not (isinstance(entry[2], Symptom) and entry[2].tentative and entry[2].code in explained)
     ]
+    # A rank that holds no piece of a parameter does not see what is done to it.
+    located = {_fault(step, s): s for step, _, s in said if isinstance(s, Symptom) and s.location is not None}
+    said = [
+        (step, rank, located.get(_fault(step, s), s) if isinstance(s, Symptom) and s.location is None else s)
+        for step, rank, s in said
+    ]
     merged = []
     for step, entries in groupby(sorted(said, key=lambda entry: entry[0]), key=lambda entry: entry[0]):
         probes: dict[str, ProbeResult] = {}
@@ -98,3 +111,7 @@ def _merge(outboxes: Sequence[Sequence[Said]], first_rank: int) -> list[tuple[in
                 signals.append(replace(signal, ranks=(rank,)))
         merged.append((step, [*signals, *probes.values()]))
     return merged
+
+
+def _fault(step: int, symptom: Symptom) -> tuple[object, ...]:
+    return step, symptom.rule, symptom.code, symptom.message, symptom.subjects

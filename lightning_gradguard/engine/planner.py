@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from lightning_gradguard.engine.options import Requests
@@ -163,6 +163,18 @@ class Planner:
         inquiries = self._inquiries.get(rule, {}).items()
         answers = {suspicion: inquiry.traces for suspicion, inquiry in inquiries if inquiry.is_over(suspicion)}
         return Traces(answers, self.can_trace and not final, self.compiled)
+
+    def traces_so_far(self, rule: str) -> list[Trace]:
+        return [trace for inquiry in self._inquiries.get(rule, {}).values() for trace in inquiry.traces]
+
+    def outstanding(self, but: str) -> list[Suspicion]:
+        """What is left to trace, in a form that another rank can be sent."""
+        return [
+            replace(suspicion, about=None, batches=suspicion.batches - len(inquiry.traces))
+            for rule, inquiries in self._inquiries.items()
+            for suspicion, inquiry in inquiries.items()
+            if rule != but and not inquiry.is_over(suspicion)
+        ]
 
     def trace_request(self, is_compiled: Callable[[], bool]) -> Suspicion | None:
         """One trace for all suspicions that the present batch can settle; None on a healthy run."""

@@ -34,6 +34,7 @@ from lightning_gradguard.evidence.unregistered import find_unregistered
 from lightning_gradguard.evidence.updates import UpdateReader, Updates
 from lightning_gradguard.evidence.window import Window
 from lightning_gradguard.tracing.origins import Origins
+from lightning_gradguard.tracing.sharding import Gathered
 
 FROM_READER: dict[str, tuple[type, ...]] = {
     "losses": (Losses,),
@@ -80,7 +81,8 @@ class Readers:
         self.table = ParameterTable(module, None, host.true_shapes() if setup.sharded else None)
         self.gradients, self.updates, self.optimizers = GradientReader(), UpdateReader(), OptimizerReader(origins)
         self.losses = LossReader(module, host.logged, requests.monitor, host.manual)
-        self.traces = TraceReader(module, host.replay if may_replay else None, host.device)
+        shapes = host.true_shapes if setup.sharded else None
+        self.traces = TraceReader(module, host.replay if may_replay else None, host.device, shapes)
         self.leftovers = LeftoverReader() if wants(Leftovers) else None
         self.graphs: list[LossGraph] | None = [] if wants(Graphs) else None
         self.compares_loss = requests.monitor is None and not setup.sharded
@@ -107,7 +109,8 @@ class Readers:
     def read_graph(self, loss: Tensor, data: Any) -> None:
         if self.graphs is not None and len(self.graphs) < _MAX_GRAPHS:
             names = dict(zip(self.table.index, self.table.names, strict=True))
-            self.graphs += filter(None, [read_graph(loss, names, self.planner.step, self._sample_counts(data))])
+            graph = read_graph(loss, names, self.planner.step, self._sample_counts(data), Gathered(self.module))
+            self.graphs += filter(None, [graph])
 
     def take(self, final: bool) -> dict[type, Any]:
         """This rank's evidence since the last call."""

@@ -11,14 +11,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_gradguard.common.nodes import Walk, walk
+from lightning_gradguard.tracing.sharding import PASSING, Gathered
 
 _SUFFIX = re.compile(r"Backward\d*$")
 _UNSIGNED = 2**64
+_UNSHARDED = Gathered()
 _ADDING = frozenset({"Add", "Sub", "Rsub", "Stack", "Cat"})
 _SCALING = frozenset({"Mul", "Div", "Dot", "Mv"})
 _LINEAR = frozenset({
     "Sum", "Mean", "Nansum", "Neg", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Clone", "ToCopy",
-    "Expand", "Permute", "Transpose", "T",
+    "Expand", "Permute", "Transpose", "T", "Redistribute", "_ToTorchTensor", "_FromTorchTensor",
 })  # fmt: skip
 
 
@@ -106,16 +108,30 @@ def behind(starts: Sequence[Operation]) -> set[Operation]:
     return found
 
 
-def read_graph(loss: Tensor, names: Mapping[int, str], step: int, samples: Sequence[int] = ()) -> LossGraph | None:
+def read_graph(
+    loss: Tensor, names: Mapping[int, str], step: int, samples: Sequence[int] = (), gathered: Gathered = _UNSHARDED
+) -> LossGraph | None:
     """None if the loss has no graph. ``names`` gives those of the parameters, by ``id``."""
-    return None if loss.grad_fn is None else graph_of(walk([loss.grad_fn]), names, step, samples)
+    return None if loss.grad_fn is None else graph_of(walk([loss.grad_fn]), names, step, samples, gathered)
 
 
-def graph_of(walked: Walk, names: Mapping[int, str], step: int, samples: Sequence[int] = ()) -> LossGraph:
-    operations = {node: _operation(node, names) for node in walked.nodes}
+def graph_of(
+    walked: Walk, names: Mapping[int, str], step: int, samples: Sequence[int] = (), gathered: Gathered = _UNSHARDED
+) -> LossGraph:
+    """The graph as it would be without FSDP."""
+    read, nodes = set(walked.nodes), walked.nodes[:1]
+    operations = {node: _operation(node, names, gathered) for node in nodes}
     unread = Operation("Unread")
-    for node, operation in operations.items():
-        operation.inputs = [None if each is None else operations.get(each, unread) for each, _ in node.next_functions]
+    for node in nodes:
+        operation = operations[node]
+        for at, (source, result) in enumerate(node.next_functions if gathered.leaf_at(node) is None else ()):
+            source, result = _past_fsdp(source, result, gathered)
+            if source in read and source not in operations:
+                operations[source] = _operation(source, names, gathered)
+                nodes.append(source)
+            operation.inputs.append(None if source is None else operations.get(source, unread))
+            if result:
+                operation.later_results[at] = _shape(source, result)
     return LossGraph(step, list(operations.values()), walked.complete, samples)
 
 
@@ -130,13 +146,22 @@ def _parts(operation: Operation) -> list[Operation]:
     return graded if scales or operation.name in _ADDING or operation.name in _LINEAR else []
 
 
-def _operation(node: Any, names: Mapping[int, str]) -> Operation:
+def _past_fsdp(node: Any, result: int, gathered: Gathered) -> tuple[Any, int]:
+    if not gathered.exists:
+        return node, result
+    while type(node).__name__.startswith(PASSING):
+        node, result = node.next_functions[result]
+    # A frozen parameter is in the graph if it shares a flat one with others.
+    leaf = None if node is None else gathered.leaf_at(node)
+    return (None, 0) if leaf is not None and not leaf.requires_grad else (node, result)
+
+
+def _operation(node: Any, names: Mapping[int, str], gathered: Gathered) -> Operation:
     shape = _shape(node, 0)
-    if (leaf := getattr(node, "variable", None)) is not None and not node.next_functions:
+    if (leaf := gathered.leaf_at(node)) is not None:
         return Operation("Parameter" if isinstance(leaf, nn.Parameter) else "Leaf", shape, [], names.get(id(leaf), ""))
     name = _SUFFIX.sub("", type(node).__name__)
-    later = {at: _shape(source, result) for at, (source, result) in enumerate(node.next_functions) if result}
-    return Operation(name, shape, dims=_dims(node, name), later_results=later)
+    return Operation(name, shape, dims=_dims(node, name))
 
 
 def _shape(node: Any, result: int) -> tuple[int, ...]:

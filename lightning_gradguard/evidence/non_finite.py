@@ -37,6 +37,8 @@ class NonFiniteStep:
         growth: By how much the last finite gradient exceeded those of the start.
         optimizers: As of the last window, if there was one.
         loss_scale: The scaler's factor, if there is one.
+        followed: The weights are sharded, so the next batches are traced in place of a replay.
+        traced_at: The later step that showed its birth, if so.
     """
 
     fate: Fate
@@ -46,6 +48,8 @@ class NonFiniteStep:
     growth: float = 0.0
     optimizers: Optimizers | None = None
     loss_scale: float | None = None
+    followed: bool = False
+    traced_at: int | None = None
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_gradguard.evidence.parameters import ParameterTable
+from lightning_gradguard.evidence.stand_in_weights import can_stand_alone, standing_alone
 from lightning_gradguard.probing.randomness import device_state
 from lightning_gradguard.tracing.eager import eager
 from lightning_gradguard.tracing.mode import recording
@@ -86,10 +87,17 @@ class TraceReader:
         module: The model.
         replay: None if that is not allowed.
         device: Where the model trains.
+        true_shapes: If the model is sharded, gives the shapes of the parameters that are stored as flat pieces.
     """
 
-    def __init__(self, module: nn.Module, replay: Replay | None, device: torch.device) -> None:
-        self._module, self._replay, self._device = module, replay, device
+    def __init__(
+        self,
+        module: nn.Module,
+        replay: Replay | None,
+        device: torch.device,
+        true_shapes: Callable[[], Mapping[int, Sequence[int]]] | None = None,
+    ) -> None:
+        self._module, self._replay, self._device, self._true_shapes = module, replay, device, true_shapes
         self._beginnings: list[Beginning] = []
         self._live: Recorder | None = None
         self._installed = ExitStack()
@@ -149,13 +157,20 @@ class TraceReader:
             live.read_magnitudes()
             del beginnings[-1:]
             yield live.trace
+        # With weights that stand in for sharded ones, a replay can show a cut, but no magnitude.
+        shapes = self._true_shapes and self._true_shapes()
+        if shapes is not None and (deep or not can_stand_alone(self._module)):
+            return
         for beginning in reversed(beginnings):
             assert self._replay is not None
             self._installed.close()  # two tracers at once would hide operations from each other
-            recorder = self._recorder(table, beginning.data, step, deep)
-            self._replay(beginning, recorder, passes)
-            if recorder.trace.error is None:
-                yield recorder.trace
+            with nullcontext() if shapes is None else standing_alone(self._module, shapes):
+                recorder = self._recorder(table, beginning.data, step, deep)
+                self._replay(beginning, recorder, passes)
+            trace = recorder.trace
+            # Other values may have led the step another way, to a loss that has a graph.
+            if trace.error is None and (shapes is None or (trace.passes and not trace.passes[-1].loss.real)):
+                yield trace
 
     def _recorder(self, table: ParameterTable, data: Any, step: int, deep: bool) -> Recorder:
         # The table may be some steps old, and layers may have been replaced since.

@@ -14,6 +14,7 @@ from lightning_gradguard.common.devices import Pending
 from lightning_gradguard.common.nodes import link, walk
 from lightning_gradguard.tracing.magnitudes import largest
 from lightning_gradguard.tracing.record import MAX_OPERATIONS, Node, Value, too_large
+from lightning_gradguard.tracing.sharding import Gathered
 
 _KEY = "gradguard"
 # A layer makes several nodes.
@@ -26,10 +27,11 @@ class Graph:
 
     Args:
         bit_of: Gives the bit of a leaf tensor, or zero.
+        gathered: Tells which nodes stand for one.
     """
 
-    def __init__(self, bit_of: Callable[[Tensor], int]) -> None:
-        self._bit_of = bit_of
+    def __init__(self, bit_of: Callable[[Tensor], int], gathered: Gathered) -> None:
+        self._bit_of, self._leaf_at = bit_of, gathered.leaf_at
         self._token = object()
 
     def label_of(self, node: Any) -> tuple[int, Value] | None:
@@ -45,7 +47,7 @@ class Graph:
             value: The value.
             hidden: Parameters that the node reaches by a graph of its own, as a reentrant checkpoint does.
         """
-        nodes = _all_nodes(root, lambda node: not hasattr(node, "variable") and self.label_of(node) is None)
+        nodes = _all_nodes(root, lambda node: self._leaf_at(node) is None and self.label_of(node) is None)
         if len(nodes) > 1:
             new = set(nodes)
             sources = {node: [source for source, _ in node.next_functions if source in new] for node in nodes}
@@ -54,8 +56,8 @@ class Graph:
             reached = hidden if node is root else 0
             for source, _ in node.next_functions:
                 if source is not None:
-                    label = None if hasattr(source, "variable") else self.label_of(source)
-                    reached |= self._bit_of(source.variable) if label is None else label[0]
+                    leaf = self._leaf_at(source)
+                    reached |= source.metadata[_KEY][1] if leaf is None else self._bit_of(leaf)
             link(node)
             node.metadata[_KEY] = (self._token, reached, value)
         return reached
@@ -67,8 +69,8 @@ class Graph:
             label = self.label_of(node)
             record = records[node] = Node(type(node).__name__, label[1] if label else None)
             record.backward = getattr(getattr(node, "_forward_cls", None), "backward", None)
-            if hasattr(node, "variable"):
-                record.parameter = self._bit_of(node.variable)
+            if (leaf := self._leaf_at(node)) is not None:
+                record.parameter = self._bit_of(leaf)
             else:
                 cleanup.callback(node.register_hook(partial(_note_gradients, record, pending)).remove)
         for node, record in records.items():

@@ -38,6 +38,8 @@ def is_readable(tensor: Tensor) -> bool:
         or tensor.layout not in (torch.strided, torch.sparse_coo)
         or torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
         or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        # FSDP frees the memory of a gathered weight, and keeps the tensor.
+        or (tensor.layout == torch.strided and tensor.numel() > 0 and not tensor.untyped_storage().nbytes())
     )
 
 
@@ -47,9 +49,16 @@ def largest(tensor: Tensor | None) -> Pending[float | None]:
         return known(None)
     with unobserved():
         try:
+            tensor = _own_piece(tensor)
             return _largest(tensor.detach()) if is_readable(tensor) else known(None)
         except (RuntimeError, TypeError, ValueError):  # torch has no reductions for some types
             return known(None)
+
+
+def _own_piece(tensor: Tensor) -> Tensor:
+    """What this rank holds of a ``DTensor``, and the result of a collective that is under way."""
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    return tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
 
 
 def _largest(values: Tensor) -> Pending[float]:

@@ -25,10 +25,12 @@ from lightning_gradguard.tracing.forwarding import call_from, original_call
 from lightning_gradguard.tracing.patches import wrapped
 from lightning_gradguard.tracing.record import Site, Value
 from lightning_gradguard.tracing.recorder import Recorder
+from lightning_gradguard.tracing.sharding import is_run_by_fsdp
 from lightning_gradguard.tracing.sites import is_called_by_operator, site_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _BACKWARDS = (Tensor.backward, torch.autograd.backward)
+_REDISTRIBUTING = ("from_local", "to_local", "redistribute", "full_tensor")
 _QUERIES = frozenset({
     "shape", "size", "dim", "ndim", "dtype", "device", "requires_grad", "is_leaf", "grad_fn", "numel", "len",
     "stride", "is_contiguous", "is_floating_point", "is_complex", "is_nested", "is_sparse", "is_cuda", "is_meta",
@@ -82,7 +84,7 @@ class _Mode(TorchFunctionMode):
         recorder = self.recorder
         if self._rehearsed_passes and func in _BACKWARDS:
             return self._rehearse(args)
-        site = None if name in _QUERIES else self._site_of(caller)
+        site = None if name in _QUERIES or self._is_bookkeeping(name, args, caller) else self._site_of(caller)
         if site is None:
             return call_from(caller, func, args, kwargs)
         if torch._C._are_functorch_transforms_active():
@@ -94,6 +96,8 @@ class _Mode(TorchFunctionMode):
                 result = call_from(caller, func, args, kwargs)
             recorder.safely(recorder.end_backward)
             return result
+        if "c10d" in (getattr(func, "__module__", None) or ""):
+            recorder.note_collective()
         if func is torch.autograd.grad:
             recorder.safely(recorder.note_differentiated, args[1:2])
             name = name if kwargs.get("create_graph") else operations.GRAPHLESS_GRAD
@@ -118,7 +122,7 @@ class _Mode(TorchFunctionMode):
             self._inside_unseen = False
 
     def apply_patches(self) -> None:
-        for owner, name, wrap in _PATCHES if self._patch else ():
+        for owner, name, wrap in (*_PATCHES, *_distributed_patches()) if self._patch else ():
             self._patches.enter_context(wrapped(owner, name, wrap))
 
     def remove_patches(self) -> None:
@@ -144,6 +148,12 @@ class _Mode(TorchFunctionMode):
             if call.recording:
                 _insert(self)
         return compiler
+
+    def _is_bookkeeping(self, name: str, args: Sequence[Any], caller: FrameType | None) -> bool:
+        """FSDP's work on weights and its hooks are no part of the step. Its casts of a module's inputs are."""
+        if not self.recorder.gathered.exists or not is_run_by_fsdp(caller):
+            return False
+        return not (name in ("to", "view_as") and self.recorder.safely(self.recorder.follows, args[0]))
 
     def _site_of(self, caller: FrameType | None) -> Site | None:
         # A forked worker inherits the mode.
@@ -287,6 +297,26 @@ def _as_one_operation(original: Any) -> Callable[..., Any]:
         return mode.run_whole(bound, name, args, kwargs, sys._getframe(1))
 
     return call
+
+
+def _as_redistribution(original: Any) -> Any:
+    """No mode sees a ``DTensor`` being wrapped or unwrapped, so the way of a value would end there."""
+    function = getattr(original, "__func__", original)
+
+    @_uncompiled
+    def redistribute(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or (mode := _thread.mode) is None or mode not in _current_modes():
+            return function(*args, **kwargs)
+        with _without(mode):
+            return mode.run(function, "redistribute", args, kwargs, sys._getframe(1))
+
+    return staticmethod(redistribute) if isinstance(original, staticmethod) else redistribute
+
+
+def _distributed_patches() -> list[tuple[object, str, Callable[[Any], Any]]]:
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    in_use = kind is not None and torch.distributed.is_initialized()
+    return [(kind, name, _as_redistribution) for name in _REDISTRIBUTING if in_use]
 
 
 def _forgetting(swap: Callable[[Tensor, Tensor], None]) -> Callable[[Tensor, Tensor], None]:

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from lightning_gradguard.tracing.record import BATCH, Node, Pass, Trace, Value
+from lightning_gradguard.tracing.record import BATCH, Node, Pass, Trace, Value, ancestors
 
 _FILLING = ("masked_fill", "full", "new_full", "where", "fill", "setitem", "tensor", "pad", "index_put", "scatter")
 _LOOK_BACK = 4
@@ -35,7 +35,7 @@ def find_birth(trace: Trace) -> Birth | None:
     for backward in trace.passes:
         birth = _in_forward(backward.loss) if _is_bad(backward.loss.largest) else _in_backward(backward)
         if birth is not None:
-            return birth
+            return None if _may_be_received(birth, trace, backward) else birth
     # A replay ends early where the step would communicate with other ranks.
     return None if trace.passes else find_birth_before_exception(trace)
 
@@ -45,6 +45,25 @@ def find_birth_before_exception(trace: Trace) -> Birth | None:
     bad = [value for value in trace.values if _is_nan(value.largest)]
     bad = bad or [value for value in trace.values if _is_bad(value.largest) and not _is_mask(value)]
     return _in_forward(bad[-1]) if bad else None
+
+
+def is_independent(birth: Birth) -> bool:
+    """Whether it arose in the forward pass, with no NaN or Inf anywhere behind it."""
+    behind = (value for value in ancestors(birth.value.inputs) if not _is_mask(value))
+    return birth.place == "forward" and not any(_is_bad(value.largest) for value in behind)
+
+
+def _may_be_received(birth: Birth, trace: Trace, backward: Pass) -> bool:
+    """A NaN that comes from another rank seems to be born in the first operation that meets it."""
+    value = birth.value
+    if birth.place not in ("forward", "backward"):
+        return False
+    # A collective writes to its tensors unseen, and may have a counterpart in the backward pass.
+    latest = value if birth.place == "forward" else backward.loss
+    if value.name == "redistribute" or (trace.communicated is not None and trace.communicated <= latest.index):
+        return True
+    placements = {each.placements for each in (value, *value.inputs)} - {""}
+    return bool(placements) and (birth.place == "backward" or len(placements) > 1 or "Partial" in str(placements))
 
 
 def _in_forward(value: Value) -> Birth:

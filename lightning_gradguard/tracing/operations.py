@@ -16,7 +16,7 @@ DETACHES = frozenset(
 RESHAPES = frozenset({
     "view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "clone", "to", "type", "type_as", "float",
     "double", "half", "bfloat16", "cpu", "cuda", "expand", "expand_as", "view_as", "reshape_as", "permute",
-    "transpose", "t", "T", "mT",
+    "transpose", "t", "T", "mT", "redistribute",
 })  # fmt: skip
 REARRANGEMENTS = frozenset({"view", "reshape", "flatten", "permute", "transpose", "contiguous"})
 """Give the very same numbers."""

@@ -79,6 +79,7 @@ class Value:
         spread: In a deep trace, for a layer's output: the variation between rows, relative to their size.
         hooked_at: Where a gradient hook was registered on it.
         unseen: It came out of code that the tracer does not look into. It is taken to depend on all that went in.
+        placements: Those of a ``DTensor``, whose magnitudes are of this rank's piece.
     """
 
     index: int
@@ -101,6 +102,7 @@ class Value:
     fit: Fit | None = None
     hooked_at: Stack = ()
     unseen: bool = False
+    placements: str = ""
 
     @property
     def applies_weights(self) -> bool:
@@ -152,6 +154,7 @@ class Trace:
         created: The parameters that were made during the step and got a gradient: their name if any, and origin.
         differentiated: The bits of the parameters that were inputs to ``autograd.grad``.
         opaque: Compiled code ran, so that some operations are missing.
+        communicated: How many values there were when the step's own code first ran a collective.
         error: What went wrong in the tracer itself.
     """
 
@@ -167,6 +170,7 @@ class Trace:
     created: list[tuple[str, Value]] = field(default_factory=list)
     differentiated: int = 0
     opaque: bool = False
+    communicated: int | None = None
     error: Exception | None = None
 
     def mask(self, names: Iterable[str]) -> int:

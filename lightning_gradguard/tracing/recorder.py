@@ -24,6 +24,7 @@ from lightning_gradguard.tracing import fits, operations
 from lightning_gradguard.tracing.graph import Graph, leaves_of
 from lightning_gradguard.tracing.magnitudes import is_readable, largest, unobserved
 from lightning_gradguard.tracing.record import BATCH, MAX_OPERATIONS, Pass, Site, Trace, Value, too_large
+from lightning_gradguard.tracing.sharding import PASSING, Gathered
 
 _NOWHERE = Site()
 _MAX_NUMBERS = 64
@@ -46,10 +47,11 @@ class Recorder:
         self.module_names = {id(module): clean(name) for name, module in model.named_modules()}
         self.trace.classes = {clean(name): type(module) for name, module in model.named_modules()}
         self._model = model
-        self._parameters = list(parameters.values())
-        self._bits = {id(tensor): self.trace.bits[name] for name, tensor in parameters.items()}
+        self.gathered = Gathered(model)
+        self._parameters = list(map(self.gathered.original, parameters.values()))
+        self._bits = dict(zip(map(id, self._parameters), self.trace.bits.values(), strict=True))
         self._state = {id(tensor) for tensor in (*self._parameters, *model.buffers())}
-        self._graph = Graph(lambda tensor: self._bits.get(id(tensor), 0))
+        self._graph = Graph(partial(_bit_of, self._bits), self.gathered)
         # The latest value of each tensor and array, and of each storage that was written to or filled unseen.
         self._values = WeakIdKeyDictionary()
         self._writes = WeakIdKeyDictionary()
@@ -86,6 +88,9 @@ class Recorder:
         with unobserved():
             self.safely(results, self._pending)
         self._pending.clear()
+
+    def follows(self, operand: object) -> bool:
+        return isinstance(operand, Tensor) and operand in self._values
 
     def inputs_of(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], site: Site) -> list[Value]:
         """The values that an operation is about to read."""
@@ -179,18 +184,23 @@ class Recorder:
             self._pending.append(Pending(self.trace.erasures.clear))
             for tensor in self._parameters:
                 if tensor.is_leaf and tensor.grad is not None and (storage := _storage(tensor.grad)) is not None:
-                    self._gradients[storage] = tensor
+                    self._gradients[storage] = self._gradients[tensor.grad] = tensor
 
     def note_differentiated(self, tensors: Sequence[Any]) -> None:
-        for tensor in operations.operands(tensors):
-            if isinstance(tensor, Tensor) and self._created.get(tensor) is not None:
+        for tensor in operations.tensors_in(tensors):
+            if self._created.get(tensor) is not None:
                 self._created[tensor] = None
-            self.trace.differentiated |= self._bits.get(id(tensor), 0)
+            self.trace.differentiated |= self._bits.get(id(self.gathered.original(tensor)), 0)
+
+    def note_collective(self) -> None:
+        if self.trace.communicated is None:
+            self.trace.communicated = len(self.trace.values)
 
     def forget(self, *tensors: Tensor) -> None:
         for tensor in tensors:
             self._values.pop(tensor, None)
             self._created.pop(tensor, None)
+            self._gradients.pop(tensor, None)
 
     def _note_call(self, site: Site) -> None:
         if site.module is not None:
@@ -220,11 +230,12 @@ class Recorder:
             value = self._produce(write.name, tensor, [write] if value is None else [value, write], write.site)
             value.no_grad, value.unseen = write.no_grad, write.unseen
             return value
-        node = _node_of(tensor)
+        original = self.gathered.original(tensor)
+        node = _node_of(original)
         if node is not None and self._graph.label_of(node) is None:
             return self._adopt(tensor, node, value, site)
         # `toggle_optimizer` changes what a parameter is within a step.
-        if value is None or (value.state and not value.name and bool(value.real) != tensor.requires_grad):
+        if value is None or (value.state and not value.name and bool(value.real) != original.requires_grad):
             array = (
                 self._arrays_by_address.get(tensor.data_ptr())
                 if self._arrays_by_address and _is_on_host(tensor)
@@ -242,7 +253,7 @@ class Recorder:
         self.trace.opaque |= name.startswith("CompiledFunction")
         called_at = inner.site.function_call if inner is not None and inner.site.function else None
         made_at = Site(called_at, "apply", site.module) if called_at is not None else inner.site if inner else _NOWHERE
-        value = self._new(name, made_at, [] if inner is None else [inner])
+        value = self._new("view_as" if name == PASSING else name, made_at, [] if inner is None else [inner])
         self._graph.claim(node, value, inner.real if inner is not None and "Checkpoint" in name else 0)
         self._values[tensor] = self._describe(value, tensor)
         return value
@@ -257,16 +268,18 @@ class Recorder:
         return value
 
     def _describe(self, value: Value, tensor: Tensor) -> Value:
-        if (node := _node_of(tensor)) is not None:
+        original = self.gathered.original(tensor)
+        if (node := _node_of(original)) is not None:
             label = self._graph.label_of(node)
             value.real = self._graph.claim(node, value) if label is None else label[0]
-        elif tensor.requires_grad:
-            value.real = self._bits.get(id(tensor), 0)
+        else:
+            value.real = _bit_of(self._bits, original)
         value.flow |= value.real
         value.smooth = tensor.is_floating_point() or tensor.is_complex()
         value.shape = () if tensor.is_nested else tuple(tensor.shape)
-        value.state = id(tensor) in self._state
-        value.frozen = value.state and not value.real and id(tensor) in self._bits
+        value.placements = str(getattr(tensor, "placements", ""))
+        value.state = id(original) in self._state
+        value.frozen = value.state and not value.real and id(original) in self._bits
         if self.trace.deep:
             rearranged = value.name in operations.REARRANGEMENTS and value.inputs and value.smooth
             self._set(value, "largest", Pending(lambda: value.inputs[0].largest) if rearranged else largest(tensor))
@@ -313,26 +326,33 @@ class Recorder:
         for tensor in targets:
             # A `_foreach_` operation pairs its lists element by element; only a single target has all the inputs.
             sources = inputs if len(targets) == 1 else [self._value_of(tensor, site)]
+            before = self._values.get(tensor)
             value = self._produce(name, tensor, sources, site)
             self._note_operands(value, args, {})
             if name not in operations.KEEP_VALUES and (storage := _storage(tensor)) is not None:
                 self._writes[storage] = value
             if self.trace.deep and site.stack:
-                self._note_overwrite(tensor, site)
+                self._note_overwrite(tensor, before, site)
 
-    def _note_overwrite(self, tensor: Tensor, site: Site) -> None:
+    def _note_overwrite(self, tensor: Tensor, before: Value | None, site: Site) -> None:
         if not self._parameter_storages:
-            for parameter in self._parameters:
+            # FSDP keeps many parameters in one storage.
+            for parameter in () if self.gathered.exists else self._parameters:
                 if not is_lazy(parameter) and (storage := _storage(parameter)) is not None:
                     self._parameter_storages[storage] = self._bits[id(parameter)]
-        if bit := self._bits.get(id(tensor)) or _get(self._parameter_storages, _storage(tensor)):
+        bit = self._bits.get(id(tensor)) or _get(self._parameter_storages, _storage(tensor))
+        if not bit and before is not None and before.name in ("data", "detach"):
+            bit = next((source.real for source in before.inputs if source.state), 0)
+        if bit:
             self.trace.overwrites.append((bit, site.stack))
 
     def _note_erasures(self, target: object, site: Site) -> None:
         for tensor in operations.operands([target]):
             if isinstance(tensor, Tensor):
-                owner = tensor if id(tensor) in self._bits else _get(self._gradients, _storage(tensor))
-                if owner is not None:
+                owner = tensor if id(tensor) in self._bits else self._gradients.get(tensor)
+                owner = _get(self._gradients, _storage(tensor)) if owner is None else owner
+                # An empty shard shows nothing.
+                if owner is not None and getattr(owner, "_local_tensor", owner).numel():
                     note = partial(_note_if_zero, self.trace.erasures, (self._bits[id(owner)], site.stack))
                     self._pending.append(largest(owner.grad).then(note))
 
@@ -354,6 +374,10 @@ class Recorder:
 def _note_if_zero(erasures: list[tuple[int, Stack]], erasure: tuple[int, Stack], size: float | None) -> None:
     if not size:
         erasures.append(erasure)
+
+
+def _bit_of(bits: Mapping[int, int], leaf: Tensor) -> int:
+    return bits.get(id(leaf), 0) if leaf.requires_grad else 0
 
 
 def _is_option(argument: object) -> bool:

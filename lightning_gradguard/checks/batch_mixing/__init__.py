@@ -16,7 +16,8 @@ class BatchMixing(Check):
 
     A reshape, a softmax or a sequence layer across the batch is a warning, and a statistic of the batch is ``info``.
     BatchNorm, similarities between samples and time-first models are no finding. Code that may not be copied, and
-    ``training_step`` itself, are judged from the graph and one traced step. Compiled and sharded models are skipped.
+    ``training_step`` itself, are judged from the graph and one traced step. So are sharded models.
+    Compiled ones are skipped.
 
     Args:
         every_n_steps: How often to look, besides the second and the 101st batch. An interval of 1,000 or more is

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from lightning_gradguard.checks.lines import Lines
 from lightning_gradguard.checks.non_finite.nan_origin import account_of, divergence, symptom_of
@@ -12,6 +13,8 @@ from lightning_gradguard.evidence.non_finite import NonFiniteStep
 from lightning_gradguard.signals import Unchanged
 
 _GROWTH = 1e3
+_NO_REPLAY = "a step of a sharded model is not replayed, so only a NaN that comes again in the next batches gets a line"
+_KEEP_WEIGHTS = "`NonFinite(skip_step=True)` keeps the weights finite, so that those batches can show the operation"
 
 
 class NonFiniteUpdate(Rule):
@@ -52,6 +55,11 @@ class NonFiniteUpdate(Rule):
             and step.fate != "collapsed scale"
         ):
             account = divergence(account, step.growth, lines)
+        if step.traced_at is not None:
+            account = replace(account, notes=[*account.notes, f"this was seen when step {step.traced_at} was traced"])
+        elif step.followed and account.unexplained:
+            hint = _KEEP_WEIGHTS if step.fate == "applied" else account.hint
+            account = replace(account, hint=hint, notes=[_NO_REPLAY])
         what, scale = account.what, step.loss_scale or 0
         reached = f"{what} reached the gradient of {{subjects}}"
         if step.fate == "dropped" and self.skip_step and not (step.birth and step.birth.place == "weights"):
