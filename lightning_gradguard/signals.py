@@ -20,13 +20,15 @@ class Symptom:
         subjects: Dotted names of parameters or modules.
         location: The line to blame.
         call: The user's own line that leads there, when that is inside a library.
+        built: The user's own line that builds the layer there, if its arguments are likelier at fault than the call's.
         label: What happens at that line.
         hint: What to do.
         notes: Further facts.
         cause: Tells apart symptoms of one code and line that are different faults.
-        contained: The fault cannot explain trouble elsewhere, as an unused layer cannot explain a flat loss.
+        contained: The rest of the model can learn in spite of the fault, so it explains no flat loss.
         follows: The codes of findings that would explain this symptom, which then becomes a note on one of them.
-            ``"*"`` stands for any code.
+            ``"*"`` stands for those of all built-in checks that can stop a model from learning.
+        via: The parameters of which such a finding must name one, because the symptom depends on them.
         tentative: Another rank may know more, and then only its symptom counts.
         ranks: The ranks that gave it. The engine fills this in.
         rule: The rule that gave it; likewise.
@@ -38,12 +40,14 @@ class Symptom:
     subjects: Sequence[str] = ()
     location: Location | None = None
     call: Location | None = None
+    built: Location | None = None
     label: str = ""
     hint: str = ""
     notes: Sequence[str] = ()
     cause: str = ""
     contained: bool = False
     follows: Sequence[str] = ()
+    via: Sequence[str] = ()
     tentative: bool = False
     ranks: Sequence[int] = ()
     rule: str = ""
@@ -56,7 +60,7 @@ class Symptom:
             raise TypeError("`location` and `call` must be a `Location` or None")
         for name in ("code", "message", "label", "hint", "cause"):
             object.__setattr__(self, name, str(getattr(self, name)))
-        for name in ("subjects", "notes", "follows"):
+        for name in ("subjects", "notes", "follows", "via"):
             value = getattr(self, name)
             object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(map(str, value)))
 

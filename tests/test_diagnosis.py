@@ -68,6 +68,11 @@ def test_info_contained_and_resolved_findings_explain_nothing():
     assert only(diagnosis.hear([FLAT], step=1, patient=False)).code == "constant-loss"
 
 
+def test_a_finding_that_cannot_stop_learning_explains_no_flat_loss():
+    named = Symptom(code="bad-name", severity="warning", message="a silly name", subjects=["a"])
+    assert only(having_heard(named).hear([FLAT], step=1, patient=False)).code == "constant-loss"
+
+
 def test_a_symptom_that_ends_while_it_waits_is_never_reported():
     assert having_heard(FLAT, Recovery("constant-loss")).hear([], step=50) == []
 

@@ -36,7 +36,7 @@ def to_plain(value: Any) -> Any:
 def from_plain(kind: type[Record], data: Mapping[str, Any]) -> Record:
     """The reverse of ``to_plain`` for a dataclass of strings, numbers, sequences and locations."""
     values: dict[str, Any] = {key: tuple(value) if isinstance(value, list) else value for key, value in data.items()}
-    for key in ("location", "call"):
+    for key in ("location", "call", "built"):
         if data.get(key) is not None:
             values[key] = from_plain(Location, data[key])
     return kind(**values)

@@ -13,6 +13,7 @@ from lightning_gradguard.common import names
 from lightning_gradguard.common.plain import from_plain, to_plain
 from lightning_gradguard.engine.advice import advice, in_library
 from lightning_gradguard.engine.ignore import IgnoreList
+from lightning_gradguard.engine.links import explains
 from lightning_gradguard.findings import SEVERITY_RANK, Finding
 from lightning_gradguard.signals import Recovery, Symptom
 
@@ -33,11 +34,6 @@ class _Case:
     remarks: dict[str, str] = field(default_factory=dict)
     resolved_step: int | None = None
     finding: Finding = field(init=False)
-
-    @property
-    def explains(self) -> bool:
-        symptom = self.symptom
-        return self.resolved_step is None and symptom.severity != "info" and not symptom.contained
 
 
 class Diagnosis:
@@ -278,5 +274,4 @@ def _key(symptom: Symptom) -> tuple[object, ...]:
 
 
 def _explains(case: _Case, symptom: Symptom) -> bool:
-    code = case.symptom.code
-    return case.explains and code != symptom.code and (code in symptom.follows or "*" in symptom.follows)
+    return case.resolved_step is None and explains(replace(case.symptom, subjects=case.open_subjects), symptom)

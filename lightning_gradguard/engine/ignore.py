@@ -47,7 +47,7 @@ class IgnoreList:
 
     def remaining_subjects(self, symptom: Symptom) -> list[str] | None:
         """The subjects that are not ignored, or None if the whole symptom is."""
-        for location in filter(None, (symptom.location, symptom.call)):
+        for location in filter(None, (symptom.location, symptom.call, symptom.built)):
             comment = _COMMENT.search(location.source)
             if comment and (comment["codes"] is None or symptom.code in re.split(r"[\s,]+", comment["codes"])):
                 return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from lightning_gradguard.evidence.traces import Suspicion, Traces
 from lightning_gradguard.evidence.updates import Updates
 from lightning_gradguard.signals import Symptom, Unchanged
 from lightning_gradguard.source.calls import calls_in
+from lightning_gradguard.tracing.paths import downstream_of, is_bypassed
 from lightning_gradguard.tracing.record import Trace
 from lightning_gradguard.tracing.scale import Shrinkage, shrinkage, upstream_of
 
@@ -113,7 +115,7 @@ class Vanishing(Rule):
         if found is not None or (trace is None and (slow & due)[first].all()):
             guilty = due & (slow if learning or found is None or not found.gradual else True)
             if guilty.any():
-                yield self._symptom(gradients, model, guilty, found)
+                yield _linked(self._symptom(gradients, model, guilty, found), trace)
 
     def _shrinkage(self, gradients: Gradients, trace: Trace, due: Mask, slow: Mask) -> Shrinkage | None:
         smallest_first = sorted(np.flatnonzero(due).tolist(), key=lambda index: gradients.relative_sizes[-1, index])
@@ -148,9 +150,17 @@ class Vanishing(Rule):
             subjects,
             notes=notes,
             hint="add residual connections or normalisation, use ReLU-like activations, or check the initial scale",
-            follows=("zero-gradient",),
             **(_line(model, found) if found else {}),
         )
+
+
+def _linked(symptom: Symptom, trace: Trace | None) -> Symptom:
+    """Only a zero gradient on its own way explains it."""
+    if trace is None:
+        return replace(symptom, follows=("zero-gradient",), via=symptom.subjects)
+    bits = trace.mask(symptom.subjects)
+    via = trace.names(bits | downstream_of(trace, bits))
+    return replace(symptom, follows=("zero-gradient",), via=via, contained=is_bypassed(trace, bits))
 
 
 def _is_slow(gradients: Gradients, updates: Updates) -> Mask:

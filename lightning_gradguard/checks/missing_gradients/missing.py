@@ -20,6 +20,7 @@ from lightning_gradguard.evidence.updates import Updates
 from lightning_gradguard.signals import Symptom, Unchanged
 from lightning_gradguard.tracing.cause import Cause
 from lightning_gradguard.tracing.causes import cut_off, find_causes, reached
+from lightning_gradguard.tracing.paths import is_bypassed
 from lightning_gradguard.tracing.record import Trace
 
 TINY = 1e-4
@@ -98,7 +99,8 @@ class MissingRule(Rule):
                 # Weights that start at zero hold back the others for one step only, unless they get no gradient either.
                 passing = cause.kind == "zero weights" and traces.only and not cause.factor & bits[0]
                 if (caused & (missing | parameters.matrices)).any() and not passing:
-                    yield from self._with_cause(gradients, optimizers, cause, caused)
+                    symptoms = self._with_cause(gradients, optimizers, cause, caused)
+                    yield from (self._linked(symptom, cause, trace, parameters) for symptom in symptoms)
             self.excused |= noisy
             missing = unexplained
         else:
@@ -200,12 +202,21 @@ class MissingRule(Rule):
             symptom = say.explained(cause, gradients.parameters.select(caused), self._onset(caused))
             yield say.no_longer_used(symptom) if cause.kind == "uncalled" and self.alive[caused].all() else symptom
 
+    def _linked(self, symptom: Symptom, cause: Cause, trace: Trace, parameters: Parameters) -> Symptom:
+        """Two faults may block the way to the loss together, but what has no part in the loss blocks nothing."""
+        others = 0 if cause.kind == "dropped" else trace.mask(parameters.select(self.missing >= _TRACED_AFTER))
+        contained = symptom.contained or is_bypassed(trace, cause.parameters | others)
+        return replace(symptom, contained=contained, via=trace.names(cause.factor))
+
     def _without_cause(self, gradients: Gradients, updates: Updates | None, missing: Mask) -> Iterator[Symptom]:
         if (ripe := missing & self._ripe).any():
             absent, fed = self.code == say.NO_GRADIENT, (gradients.norms > 0).any(axis=0)
             symptom = say.unexplained(absent, gradients.parameters.select(ripe), self._onset(ripe))
             all_stale = not absent and fed.any() and updates is not None and updates.still[fed].all()
-            yield replace(symptom, follows=("stale-weights",)) if all_stale else symptom
+            if all_stale:
+                symptom = replace(symptom, follows=("stale-weights",), via=gradients.parameters.select(fed))
+            # Nothing is known of the ways through the model, so only a large part of it explains a flat loss.
+            yield replace(symptom, contained=2 * int(ripe.sum()) < int(gradients.held.sum()))
 
     def _onset(self, chosen: Mask) -> list[str]:
         late = chosen & self.once_real & (self.missing > 0)

@@ -14,7 +14,11 @@ from lightning_gradguard.source.locate import locate_function
 from lightning_gradguard.tracing.nonfinite import Birth
 
 _HINTS = (
-    (r"eig|svd", "its derivative is infinite where two eigenvalues are equal; add a little noise to the diagonal"),
+    (
+        r"(^|_)(eig|svd)",
+        "its derivative is infinite where two eigenvalues are equal; add a little noise to the diagonal",
+    ),
+    (r"weight_norm", "it divides by the norm of the weights, so do not initialise them with zeros"),
     (r"^exp", "subtract the maximum first, or use `logsumexp`, `softmax` or `softplus`"),
     (r"^log(2|10|1p|it)?_?$", "use `log_softmax` or `logsigmoid`, or keep the argument above zero with a clamp"),
     (

@@ -1,0 +1,55 @@
+"""A symptom is a note on a finding only if that lies in its way."""
+
+import pytest
+import torch
+from kit import Classifier, alerts, loader, only, watch
+from torch import nn
+
+from lightning_gradguard import GradGuard, explain
+
+
+class Branched(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.side, self.faint = nn.Linear(8, 16), nn.Linear(8, 16)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+@pytest.mark.parametrize("side", [lambda layer, x: layer(x).detach(), lambda layer, x: layer(x) * 0])
+def test_a_fault_in_a_side_branch_does_not_explain_a_flat_loss(side):
+    class Model(Branched):
+        def forward(self, x):
+            return self.head(self.encoder(x) + self.faint(x) + side(self.side, x))
+
+    noise = loader(torch.randn(9600, 8), torch.randint(3, (9600,)), batch_size=64)
+    first, second = alerts(watch(GradGuard(gradcheck=False), Model(), data=noise, steps=150))
+    assert (first.subjects, second.code) == (("side.weight", "side.bias"), "constant-loss")
+    assert "as a result" not in str(first)
+
+
+def test_a_fault_across_the_only_way_does():
+    class Model(Classifier):
+        def forward(self, x):
+            return self.head(self.encoder(x) * 0)
+
+    assert "[constant-loss]" in str(only(alerts(watch(GradGuard(gradcheck=False), Model(), steps=150))))
+
+
+def test_a_zero_gradient_in_one_branch_does_not_explain_a_small_one_in_another():
+    class Model(Branched):
+        def forward(self, x):
+            return self.head(self.encoder(x) + self.side(x) * 0 + self.faint(x) * 1e-9)
+
+    found = alerts(watch(GradGuard(gradcheck=False), Model(), steps=90))
+    assert [(each.code, each.subjects[0]) for each in found] == [
+        ("zero-gradient", "side.weight"),
+        ("vanishing-gradient", "faint.weight"),
+    ]
+
+
+def test_weight_norm_of_zeros_gets_advice_on_its_weights():
+    layer = nn.utils.parametrizations.weight_norm(nn.Linear(4, 2))
+    layer.parametrizations.weight.original1.data.zero_()
+    assert "with zeros" in explain(layer, lambda: layer(torch.randn(3, 4)).sum())[0].hint
