@@ -23,8 +23,10 @@ class Symptom:
         built: The user's own line that builds the layer there, if its arguments are likelier at fault than the call's.
         label: What happens at that line.
         hint: What to do.
+        outside_hint: What to do instead if the line is a library's. ``{given}`` stands for what the user passes to it.
         notes: Further facts.
         cause: Tells apart symptoms of one code and line that are different faults.
+        part: Joins symptoms of one code and message that are one fault although their lines differ.
         contained: The rest of the model can learn in spite of the fault, so it explains no flat loss.
         follows: The codes of findings that would explain this symptom, which then becomes a note on one of them.
             ``"*"`` stands for those of all built-in checks that can stop a model from learning.
@@ -43,8 +45,10 @@ class Symptom:
     built: Location | None = None
     label: str = ""
     hint: str = ""
+    outside_hint: str = ""
     notes: Sequence[str] = ()
     cause: str = ""
+    part: str = ""
     contained: bool = False
     follows: Sequence[str] = ()
     via: Sequence[str] = ()
@@ -58,7 +62,7 @@ class Symptom:
             raise ValueError(f"`severity` must be one of {', '.join(SEVERITY_RANK)}, not {self.severity!r}")
         if not all(place is None or isinstance(place, Location) for place in (self.location, self.call)):
             raise TypeError("`location` and `call` must be a `Location` or None")
-        for name in ("code", "message", "label", "hint", "cause"):
+        for name in ("code", "message", "label", "hint", "outside_hint", "cause", "part"):
             object.__setattr__(self, name, str(getattr(self, name)))
         for name in ("subjects", "notes", "follows", "via"):
             value = getattr(self, name)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from kit import Classifier, alerts, loader, only, watch
+from kit import Classifier, alerts, loader, marked_line, only, watch
 from torch import nn
 
 from lightning_gradguard import GradGuard, explain
@@ -53,3 +53,37 @@ def test_weight_norm_of_zeros_gets_advice_on_its_weights():
     layer = nn.utils.parametrizations.weight_norm(nn.Linear(4, 2))
     layer.parametrizations.weight.original1.data.zero_()
     assert "with zeros" in explain(layer, lambda: layer(torch.randn(3, 4)).sum())[0].hint
+
+
+class Stages(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(8, 8)
+        self.ignored = nn.Linear(8, 8)  # gradguard: ignore
+        self.second = nn.Linear(8, 8)  # here
+        self.third = nn.Linear(8, 8)  # too
+
+
+def test_the_unused_layers_of_one_module_are_one_finding():
+    model = nn.ModuleDict({"encoder": Stages(), "spare": nn.Linear(8, 8)})
+    stages, spare = explain(model, lambda: model.encoder.first(torch.randn(4, 8)).square().mean())
+    assert {name.split(".")[1] for name in stages.subjects} == {"second", "third"}
+    assert stages.location.line == marked_line(Stages)
+    assert only(stages.notes).endswith(f":{marked_line(Stages, '# too')}")
+    assert spare.subjects == ("spare.weight", "spare.bias")
+
+
+def test_a_module_that_is_assigned_again_is_blamed_there():
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.kept = [self.encoder]
+
+        def restore(self):
+            self.encoder = nn.Linear(8, 16)  # here
+
+    model = Model()
+    model.restore()
+    finding = only(explain(model, lambda: model.head(model.kept[0](torch.randn(4, 8))).sum()))
+    assert finding.location.line == marked_line(Model)
+    assert "the old one" in finding.hint

@@ -54,11 +54,13 @@ def findings_in(path):
     return {only(list({name.split(".")[0] for name in finding.subjects})): finding for finding in findings}
 
 
-def test_in_a_library_each_cause_is_a_warning_and_unused_modules_are_blamed_where_they_are_built(tmp_path):
+def test_in_a_library_each_cause_is_a_warning_and_tells_where_unused_modules_are_built(tmp_path):
     found = findings_in(tmp_path / "site-packages" / "net.py")
+    call = "findings = explain(net, lambda: net(torch.randn(4, 8))[0].square().mean())"
+    assert "self.dropped = Tower()" in found["dropped"].notes[0]
     assert {name: (finding.severity, finding.location.source) for name, finding in found.items()} == {
-        "stopped": ("warning", "return self.head(self.stopped(x).detach()), self.dropped(x)"),
-        "dropped": ("warning", "self.dropped = Tower()"),
+        "stopped": ("warning", call),
+        "dropped": ("warning", call),
         "spare": ("warning", "self.spare = Tower()"),
     }
     assert [len(finding.subjects) for finding in found.values()] == [4, 4, 4]
@@ -106,7 +108,8 @@ def test_the_ignore_list_in_the_help_can_be_pasted():
         return alerts(watch(guard, Tagger(), data=loader(torch.randint(9, (64, 4))), steps=10))
 
     finding = only(findings([]))
-    assert finding.location.source.startswith("self.pooler = ")
+    assert finding.location.source.startswith("self.bert, self.head = ")
+    assert "self.pooler = " in finding.notes[0]
     entries = ast.literal_eval(re.search(r"GradGuard\(ignore=(.*)\)`", finding.hint)[1])
     assert entries == ["no-gradient:bert.pooler"]
     assert not findings(entries)

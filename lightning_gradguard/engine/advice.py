@@ -1,23 +1,25 @@
-"""What a user can do about a line that is not theirs to edit."""
+"""What a user is shown, and can do, when the line at fault is not theirs to edit."""
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from lightning_gradguard.findings import Location
 from lightning_gradguard.signals import Symptom
 from lightning_gradguard.source.frames import origin_of
 
-_FREEZE = "if you do not need this part, freeze it with `requires_grad_(False)`"
 _UPSTREAM = "try another version of the library, or tell its authors"
 _OVERRIDE = "if the library has no setting for that, subclass its model and override this method"
 # The other codes' own help is about rates, schedules and data, which the user controls anyway.
 _FROM_OUTSIDE = {
-    "no-gradient": f"check the settings that you give the library, and which methods and outputs you use; {_FREEZE}",
-    "zero-gradient": f"check the settings and the inputs that you give the library; {_FREEZE}",
-    "detached-loss-term": "check whether the library offers this value with a gradient",
-    "non-finite": "check the data and masks that you give the library, the learning rate and the precision",
-    "vanishing-gradient": "check the library's settings for depth, activations, normalisation and initial scale",
+    "no-gradient": "check {given}, and which methods and outputs you use",
+    "zero-gradient": "check {given}, and the inputs",
+    "detached-loss-term": "check {given}, and whether the library offers this value with a gradient",
+    "non-finite": "check {given}, the data and masks, the learning rate and the precision",
+    "vanishing-gradient": "check {given}: depth, activations, normalisation and initial scale",
     "wrong-gradient": _UPSTREAM,
     "uncleared-gradient": _UPSTREAM,
-    "batch-mixing": f"check the order of the axes that you give the library; if it is right, {_UPSTREAM}",
+    "batch-mixing": f"check {{given}}, and the order of the axes; if it is right, {_UPSTREAM}",
 }
 
 
@@ -25,9 +27,27 @@ def in_library(symptom: Symptom) -> bool:
     return symptom.location is not None and origin_of(symptom.location.file) == "library"
 
 
-def advice(symptom: Symptom) -> str:
-    if not in_library(symptom):
-        return symptom.hint
-    if symptom.code == "stale-weights":
-        return f"{symptom.hint}; {_OVERRIDE}"
-    return _FROM_OUTSIDE.get(symptom.code, symptom.hint)
+def as_shown(symptom: Symptom) -> Symptom:
+    """The user's own line takes the place of a library's, which becomes a note."""
+    if symptom.location is None or not in_library(symptom):
+        return symptom
+    own = symptom.built or symptom.call
+    hint = symptom.outside_hint or _FROM_OUTSIDE.get(symptom.code, "")
+    hint = hint.replace("{given}", "the arguments on this line" if own else "the settings that you give the library")
+    if own is None:
+        override = f"; {_OVERRIDE}" * (symptom.code == "stale-weights")
+        return replace(symptom, hint=hint or symptom.hint + override)
+    notes = [_quoted("in the library, at", symptom.location, symptom.label)]
+    if symptom.built and symptom.call:
+        notes.append(_quoted("your code calls it at", symptom.call))
+    return replace(
+        symptom,
+        location=own,
+        label="the fault is in what this line sets up" if symptom.built else "the fault is inside this call",
+        hint=hint or "; ".join(filter(None, ["check the arguments on this line", symptom.hint])),
+        notes=[*notes, *symptom.notes],
+    )
+
+
+def _quoted(opening: str, location: Location, label: str = "") -> str:
+    return f"{opening} {location} in {location.function}{': ' * bool(label)}{label}\n{location.source}".rstrip()

@@ -11,7 +11,7 @@ from typing import Any
 
 from lightning_gradguard.common import names
 from lightning_gradguard.common.plain import from_plain, to_plain
-from lightning_gradguard.engine.advice import advice, in_library
+from lightning_gradguard.engine.advice import as_shown, in_library
 from lightning_gradguard.engine.ignore import IgnoreList
 from lightning_gradguard.engine.links import explains
 from lightning_gradguard.findings import SEVERITY_RANK, Finding
@@ -115,7 +115,7 @@ class Diagnosis:
         self.revision += 1
 
     def _same_as(self, symptom: Symptom) -> list[_Case]:
-        return [case for case in self._cases if case.resolved_step is None and _key(case.symptom) == _key(symptom)]
+        return [case for case in self._cases if case.resolved_step is None and _is_same(case.symptom, symptom)]
 
     def _open(self, symptom: Symptom, step: int) -> _Case | None:
         """Start or extend a finding; return it if it is news."""
@@ -135,6 +135,9 @@ class Diagnosis:
             subjects = tuple(dict.fromkeys([*case.symptom.subjects, *fresh]))
             case.symptom = replace(symptom if better else case.symptom, subjects=subjects, ranks=ranks)
             case.open_subjects += fresh
+            if symptom.part and not in_library(symptom) and symptom.location not in (None, case.symptom.location):
+                earlier = case.remarks.get("lines")
+                case.remarks["lines"] = f"{earlier + ',' if earlier else 'the same holds at'} {symptom.location}"
             case.step = step if worse else case.step
             self._write(case)
         return case if worse or located else None
@@ -205,7 +208,7 @@ class Diagnosis:
             self._write(case)
 
     def _write(self, case: _Case) -> None:
-        symptom = case.symptom
+        symptom = as_shown(case.symptom)
         case.finding = Finding(
             code=symptom.code,
             severity=symptom.severity,
@@ -214,8 +217,8 @@ class Diagnosis:
             step=case.step,
             location=symptom.location,
             label=symptom.label,
-            hint="\n".join(filter(None, [advice(symptom), self._how_to_ignore(symptom)])),
-            notes=(*_call_note(symptom), *symptom.notes, *case.remarks.values()),
+            hint="\n".join(filter(None, [symptom.hint, self._how_to_ignore(case.symptom)])),
+            notes=(*symptom.notes, *case.remarks.values()),
             resolved_step=case.resolved_step,
         )
         self.revision += 1
@@ -259,11 +262,12 @@ def _joined(one: Symptom, other: Symptom) -> tuple[int, ...]:
     return tuple(sorted({*one.ranks, *other.ranks}))
 
 
-def _call_note(symptom: Symptom) -> list[str]:
-    call = symptom.call
-    if call is None:
-        return []
-    return [f"this line is in a library; your code calls it at {call} in {call.function}\n{call.source}".rstrip()]
+def _is_same(one: Symptom, other: Symptom) -> bool:
+    if one.part and (one.code, one.part, one.message) == (other.code, other.part, other.message):
+        return True
+    # One line of a library may serve several of the user's layers.
+    apart = one.built and other.built and one.built.source != other.built.source
+    return _key(one) == _key(other) and not apart
 
 
 def _key(symptom: Symptom) -> tuple[object, ...]:

@@ -42,7 +42,7 @@ def assignments(kind: type, attribute: str, unregistered: bool = False) -> list[
     for code in methods_of(kind):
         definition = syntax_of(code)
         for node in ast.walk(definition) if definition else ():
-            value = _assigned_value(node, attribute)
+            value = assigned_value(node, attribute)
             if value is None or (isinstance(value, ast.Constant) and value.value is None):
                 continue
             if not (unregistered and isinstance(value, ast.Call) and _REGISTERING.fullmatch(ast.unparse(value.func))):
@@ -58,6 +58,18 @@ def definition_of(name: str, classes: Mapping[str, type], unregistered: bool = F
             if owner in classes and (found := assignments(classes[owner], attribute, unregistered)):
                 return found[0]
     return None
+
+
+def reassignment_of(name: str, classes: Mapping[str, type]) -> Location | None:
+    """Where the user's code assigns a module again, after ``__init__`` has assigned it and handed it on."""
+    owner, _, attribute = name.rpartition(".")
+    found = assignments(classes.get(owner, object), attribute)
+    again = len(found) > 1 and found[0].function.endswith("__init__") and not found[-1].function.endswith("__init__")
+    if not again or origin_of(found[-1].file) != "user":
+        return None
+    bodies = (syntax_of(code) for code in methods_of(classes[owner]) if code.co_name == "__init__")
+    handing = re.compile(rf"(= |[(\[=]|, )self\.{re.escape(attribute)}([,)\]]|$)", re.MULTILINE)
+    return found[-1] if any(body and handing.search(ast.unparse(body)) for body in bodies) else None
 
 
 def grad_mode_switch(stack: Stack) -> Location | None:
@@ -120,12 +132,16 @@ def _enclosing(frame: Frame, kinds: object) -> list[ast.AST]:
     return [node for node in reversed(nodes) if getattr(node, "lineno", 0) <= line <= getattr(node, "end_lineno", 0)]
 
 
-def _assigned_value(node: ast.AST, attribute: str) -> ast.expr | None:
+def assigned_value(node: ast.AST, attribute: str) -> ast.expr | None:
+    """What a node gives ``self.<attribute>``, if anything."""
     if isinstance(node, ast.Assign | ast.AnnAssign):
         targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-        parts = [part for target in targets for part in (target.elts if isinstance(target, ast.Tuple) else [target])]
-        paths = {re.sub(r"""\[['"]?(\w+)['"]?\]""", r".\1", ast.unparse(part)) for part in parts}
-        return node.value if f"self.{attribute}" in paths else None
+        for target in targets:
+            parts = target.elts if isinstance(target, ast.Tuple) else [target]
+            paths = [re.sub(r"""\[['"]?(\w+)['"]?\]""", r".\1", ast.unparse(part)) for part in parts]
+            if (path := f"self.{attribute}") in paths:
+                values = node.value.elts if isinstance(node.value, ast.Tuple) else []
+                return values[paths.index(path)] if len(values) == len(paths) else node.value
     if isinstance(node, ast.Call) and ast.unparse(node.func).removeprefix("self.") in _BY_NAME and len(node.args) > 1:
         name = node.args[-2]
         return node.args[-1] if isinstance(name, ast.Constant) and name.value == attribute else None

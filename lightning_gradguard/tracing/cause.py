@@ -20,6 +20,8 @@ class Cause:
     Attributes:
         parameters: Their bits in the trace.
         call: The user's own line, when ``location`` is inside a library.
+        built: The user's own line that builds the layer there, if its arguments are likelier at fault than the call's.
+        outside_hint, part: As in ``Symptom``.
         certain: It is traced, not guessed.
         factor: The bit of the parameter whose zeros multiply the gradient away.
     """
@@ -28,11 +30,19 @@ class Cause:
     parameters: int
     location: Location | None = None
     call: Location | None = None
+    built: Location | None = None
     label: str = ""
     notes: Sequence[str] = ()
     hint: str = ""
+    outside_hint: str = ""
+    part: str = ""
     certain: bool = True
     factor: int = 0
+
+    @property
+    def line(self) -> object:
+        """Equal for causes that are one finding."""
+        return self.location and (self.location.file, self.location.line, self.built)
 
 
 def place(stack: Stack, location: Location | None = None) -> dict[str, Any]:

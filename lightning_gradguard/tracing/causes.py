@@ -42,7 +42,7 @@ def find_causes(trace: Trace, missing: int, tiny: int = 0) -> list[Cause]:
     merged: dict[object, Cause] = {}
     for cause in _causes(trace, missing, tiny):
         kind = "zero" if cause.kind == "noise" else cause.kind
-        key = kind, (cause.location.file, cause.location.line) if cause.location else cause.label
+        key = kind, cause.line or cause.label
         known = merged.get(key, cause)
         merged[key] = replace(known, parameters=known.parameters | cause.parameters)
     return list(merged.values())

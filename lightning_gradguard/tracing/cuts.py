@@ -7,7 +7,10 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from lightning_gradguard.source.frames import Frame
+from lightning_gradguard.findings import Location
+from lightning_gradguard.source.builders import arguments_given, builder_of
+from lightning_gradguard.source.calls import calls_in
+from lightning_gradguard.source.frames import Frame, origin_of
 from lightning_gradguard.source.locate import locate_stack
 from lightning_gradguard.source.search import grad_mode_switch
 from lightning_gradguard.source.taint import may_flow
@@ -22,6 +25,11 @@ _KEEP_ATTACHED = "keep the value attached, and detach only the copy that you log
 _WRAPPING = "use the tensor as it is; to join tensors, use `torch.stack` or `torch.cat`"
 _LEAVING = "do this computation with torch operations, or write an `autograd.Function` for it"
 _INSIDE = "the gradient stops inside this call"
+_CHECKPOINTING = r"\w*(enable\w*checkpoint|checkpoint\w*enable|set_grad\w*checkpoint)\w*"
+_NOT_REENTRANT = (
+    "have the library checkpoint with `use_reentrant=False`, as in "
+    '`gradient_checkpointing_enable({"use_reentrant": False})`, or make its input require a gradient'
+)
 _BY_CALLEE = {
     "sample": ("`sample()` passes no gradient", "use `rsample()`, a Gumbel-softmax, or a `log_prob` term in the loss"),
     "deepcopy": ("the copy has parameters of its own", "call the original with `torch.func.functional_call`"),
@@ -134,10 +142,10 @@ def find_cuts(trace: Trace, starts: Sequence[Value], wanted: int) -> list[Cut]:
 def causes_of_cuts(trace: Trace, wanted: int) -> Iterator[Cause]:
     """One cause for each line that cuts some of the wanted parameters off the loss."""
     losses = [backward.loss for backward in trace.passes]
-    return blame(find_cuts(trace, losses, wanted), losses)
+    return blame(trace, find_cuts(trace, losses, wanted), losses)
 
 
-def blame(cuts: Sequence[Cut], losses: Sequence[Value]) -> Iterator[Cause]:
+def blame(trace: Trace, cuts: Sequence[Cut], losses: Sequence[Value]) -> Iterator[Cause]:
     """Give each parameter to its likeliest cut, and mention the others."""
     # A value that is copied into weights, as for a teacher, is seldom the one that was meant to carry the gradient.
     ranked = sorted(
@@ -148,9 +156,15 @@ def blame(cuts: Sequence[Cut], losses: Sequence[Value]) -> Iterator[Cause]:
     blamed: dict[object, int] = {}
     taken = 0
     for cut in ranked:
-        situation = cut.value.site.stack, cut.value.name, cut.guessed, cut.source.site.function_call
-        cause = described[situation] = described.get(situation) or _describe(cut)
-        line = cause.location and (cause.location.file, cause.location.line)
+        situation = (
+            cut.value.site.stack,
+            cut.value.site.module,
+            cut.value.name,
+            cut.guessed,
+            cut.source.site.function_call,
+        )
+        cause = described[situation] = described.get(situation) or _describe(trace, cut)
+        line = cause.line
         known = by_line.get(line, replace(cause, parameters=0))
         by_line[line] = replace(known, parameters=known.parameters | cut.parameters)
         blamed[line] = blamed.get(line, 0) | cut.parameters & ~taken
@@ -178,19 +192,20 @@ def _way_to_loss(where: str, certain: bool) -> str:
     return f"this is a guess: the value leaves torch, and by the source it comes back into the loss{where}"
 
 
-def _describe(cut: Cut) -> Cause:
+def _describe(trace: Trace, cut: Cut) -> Cause:
     value, site = cut.value, cut.value.site
     stack, location, notes = site.stack, None, []
-    kind = "cut"
+    kind, outside_hint, module = "cut", "", site.module
     if value.unseen:
         label, hint = _INSIDE, "look for a `detach` or an unused layer in the code that it runs, which is not traced"
     elif site.callee in _BY_CALLEE:
         label, hint = _BY_CALLEE[site.callee]
     elif cut.source.site.function and not site.function:
-        stack = cut.source.site.function_call
-        label, hint = _function_cut(cut.source.site.function)
+        stack, module = cut.source.site.function_call, cut.source.site.module
+        label, hint, outside_hint = _function_cut(cut.source.site.function)
     elif value.name in _BY_NAME:
         label, hint = _BY_NAME[value.name]
+        hint = _LEAVING if cut.guessed and hint == _KEEP_ATTACHED else hint
     elif value.escaped:
         label, hint = "the value leaves autograd here", _LEAVING
     elif not value.smooth:
@@ -198,6 +213,9 @@ def _describe(cut: Cut) -> Cause:
         hint = "use a smooth stand-in, such as a softmax or a sigmoid, or a straight-through estimator"
     elif value.no_grad is not None and value.no_grad != stack:
         kind, label, hint = "no_grad", "gradients are switched off here", "run this part with gradients enabled"
+        outside_hint = (
+            "check {given}; a method that is made for inference passes no gradient, so call the module itself"
+        )
         location = grad_mode_switch(stack) or locate_stack(value.no_grad)
         label = label if location else "gradients are switched off while this runs"
         if location is not None and stack:
@@ -206,6 +224,11 @@ def _describe(cut: Cut) -> Cause:
         label, hint = "this copies the values but not their history", "compute with the new tensor itself"
     else:
         label, hint = f"`{site.callee or value.name}` passes no gradient", "use a differentiable operation"
+    where, built = place(stack, location), None
+    if where["call"] is not None:
+        # With one argument, a call leaves little to get wrong.
+        built = builder_of(module or "", trace.classes) if arguments_given(stack) == 1 else None
+        built = _checkpointing_switch(trace) or built if outside_hint == _NOT_REENTRANT else built
     return Cause(
         kind="no_grad" if kind == "no_grad" else "cut",
         parameters=cut.parameters,
@@ -213,15 +236,23 @@ def _describe(cut: Cut) -> Cause:
         hint=hint,
         notes=notes,
         certain=not cut.guessed,
-        **place(stack, location),
+        outside_hint=outside_hint,
+        built=built,
+        **where,
     )
 
 
-def _function_cut(function: str) -> tuple[str, str]:
+def _checkpointing_switch(trace: Trace) -> Location | None:
+    calls = (call for kind in dict.fromkeys(trace.classes.values()) for call in calls_in(kind, _CHECKPOINTING))
+    return next((call for call in calls if origin_of(call.file) == "user"), None)
+
+
+def _function_cut(function: str) -> tuple[str, str, str]:
     if "Checkpoint" in function:
         label = "with `use_reentrant=True`, a checkpoint has no backward pass unless an input requires a gradient"
-        return label, "pass `use_reentrant=False`"
+        return label, "pass `use_reentrant=False`", _NOT_REENTRANT
     return (
         f"`{function}` gives no gradient for this",
         "pass each tensor that needs a gradient to `apply` as an argument",
+        "",
     )

@@ -153,6 +153,8 @@ class Recorder:
         self.record_unseen(operations.COMPILED, arguments, variables.get("result"), site)
 
     def begin_backward(self, loss: Tensor, site: Site, cleanup: ExitStack) -> None:
+        if _is_placeholder(loss):
+            return
         nodes = self._graph.measure(loss, self._pending, cleanup) if self.trace.deep else []
         self.trace.passes.append(Pass(self._value_of(loss, site), nodes))
         if self._created:

@@ -50,7 +50,7 @@ def _causes(trace: Trace, starts: Sequence[Value], wanted: int, trainable: int, 
     copies = _copies(trace, live) if cuts else set()
     cuts = [cut for cut in cuts if cut.smooth and not cut.value.unseen and cut.source not in copies]
     # A parameter that has no other gradient gets a finding of its own for this line.
-    causes = blame(cuts, [backward.loss for backward in trace.passes])
+    causes = blame(trace, cuts, [backward.loss for backward in trace.passes])
     return (cause for cause in causes if not cause.parameters & ~connected)
 
 

@@ -89,10 +89,23 @@ def detached_terms(trace: Trace, trainable: int) -> Iterator[Cause]:
         feeding = {value for value in ancestors(terms.graded) if not value.real}
         stopped = {source for value in feeding for source in value.inputs if source.real}
         for found in cuts:
-            telling = [cut for cut in found if cut.smooth] or found
+            telling = _last([cut for cut in found if cut.smooth] or found, backward.loss.real)
             meant = (cut for cut in telling if cut.value in feeding or (cut.value in added and cut.source in stopped))
             if all(cut.source.state for cut in meant):
-                yield from blame(telling, [backward.loss])
+                yield from blame(trace, telling, [backward.loss])
+
+
+def _last(cuts: list[Cut], trained: int) -> list[Cut]:
+    """The cuts that leave a term without a gradient. An earlier one, as of a critic's input, would stay after a repair.
+
+    Args:
+        cuts: All that lie behind the term.
+        trained: The parameters that the rest of its loss reaches.
+    """
+    earlier = set(ancestors(source for cut in cuts for source in cut.value.inputs))
+    blocks = {cut.value.no_grad for cut in cuts if cut.value not in earlier} - {None}
+    last = [cut for cut in cuts if cut.value not in earlier or cut.value.no_grad in blocks]
+    return [cut for cut in last if cut.parameters & trained] or last
 
 
 def _guessed(trace: Trace, terms: Terms, trainable: int) -> list[Cut]:

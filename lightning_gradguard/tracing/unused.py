@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
@@ -10,12 +11,14 @@ from torch import nn
 
 from lightning_gradguard.common import names
 from lightning_gradguard.source import search
+from lightning_gradguard.source.builders import builder_of, library_module
 from lightning_gradguard.source.frames import Stack, origin_of
 from lightning_gradguard.tracing.cause import Cause, place
 from lightning_gradguard.tracing.record import BATCH, Trace, Value
 
 _LOGGING = frozenset({"log", "log_dict"})
 _CHOOSING = frozenset({"nonzero", "unique", "bincount", "where"})
+_LEAVE_OUT = "check {given}, and which outputs you use; if you do not need this part, have it left out, "
 _IF_MEANT = "or freeze it with `requires_grad_(False)`"
 
 
@@ -64,16 +67,24 @@ def unused_parameters(trace: Trace, wanted: int) -> Iterator[Cause]:
             yield Cause(kind="routed", parameters=bits)
         elif loop is not None:
             label, hint = f"this loop has not reached `{name}`", "check the length of the loop; `zip` stops early"
-            yield Cause(kind="uncalled", parameters=bits, label=label, hint=hint, **place(siblings[0], loop))
+            cause = Cause(kind="uncalled", parameters=bits, label=label, hint=hint, **place(siblings[0], loop))
+            yield _at_builder(cause, name, trace)
+        elif again := search.reassignment_of(name, trace.classes):
+            label = f"`{name}` is replaced here, and has not been called yet"
+            hint = "`__init__` has handed the old one on; replace it there too, or load the new weights into it"
+            yield Cause(kind="uncalled", parameters=bits, location=again, label=label, hint=hint)
         else:
             verb = "called" if name in trace.classes else "used"
-            yield Cause(
+            cause = Cause(
                 kind="uncalled",
                 parameters=bits,
+                # Layers of one module, or numbered alike, are left out together.
+                part=re.sub(r"\d+", "", container or name),
                 location=search.definition_of(name, trace.classes),
                 label=f"`{name}` is defined here but has not been {verb} yet",
                 hint=f"use it in the forward pass, remove it, {_IF_MEANT}",
             )
+            yield _at_builder(cause, name, trace)
 
 
 def _at_definition(cause: Cause, trace: Trace) -> Cause:
@@ -84,14 +95,25 @@ def _at_definition(cause: Cause, trace: Trace) -> Cause:
     name = names.outermost(trace.names(cause.parameters), trace.bits)[-1]
     location = search.definition_of(name, trace.classes)
     if location is None:
-        return cause
-    return replace(
+        return _at_builder(cause, name, trace)
+    cause = replace(
         cause,
         location=location,
         call=cause.call if origin_of(location.file) == "library" else None,
         label=f"`{name}` is defined here; it runs, but its result never reaches the loss",
         notes=[f"the result is last seen at {cause.location}"],
     )
+    return _at_builder(cause, name, trace)
+
+
+def _at_builder(cause: Cause, name: str, trace: Trace) -> Cause:
+    """What a library's module leaves unused is one matter, and is settled where the user builds it."""
+    if cause.location is None or origin_of(cause.location.file) != "library":
+        return cause
+    around = names.parent(name)
+    module = library_module(around, trace.classes)
+    part = cause.part if module is None else f"library {module}"
+    return replace(cause, built=builder_of(around, trace.classes), part=part, outside_hint=_LEAVE_OUT + _IF_MEANT)
 
 
 def _entered_modules(trace: Trace) -> set[str]:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from lightning_gradguard.source.builders import arguments_given, builder_of
 from lightning_gradguard.source.locate import locate_function
 from lightning_gradguard.tracing.cause import Cause, Kind, place
 from lightning_gradguard.tracing.record import BATCH, Node, Pass, Trace, Value
@@ -19,6 +20,7 @@ _ATTENTION_NOISE = 1e6
 _MAX_SHIFTS = 64
 _MAX_WAYS = 64
 _ATTENTION = re.compile("softmax|attention")
+_MASKING = re.compile("softmax|attention|^where|^masked_fill")
 _FLATTENING = re.compile("norm|^(sigmoid|tanh)_?$")
 _PRODUCTS = re.compile(r"^(mul_?|linear|bilinear|matmul|b?mm|addmm|einsum|conv.*|dropout.*)$")
 _DEADENING = re.compile("relu|threshold|clamp|clip|^sub_?$")
@@ -66,6 +68,16 @@ _REASONS = (
         "check which dimensions are normalised",
     ),
     (r"^(setitem|fill|copy|zero|index_put|index_fill)_$", "this overwrites the value", "write to a copy, or add to it"),
+    (
+        "^(cross_entropy|nll_loss)",
+        "no target counts: each is `ignore_index`, has a weight of zero, or is predicted with certainty",
+        "check the labels that reach the loss, and how they are masked and truncated",
+    ),
+    (
+        "^ctc_loss",
+        "no sample has an alignment, and `zero_infinity` hides that",
+        "check that the inputs have at least as many frames as the targets have labels",
+    ),
     (r"^nan_to_num", "every value is NaN or infinite, and is replaced", "find where they stop being finite"),
     (r"^sub_?$", *_CANCELLED),
     (r"^(where|masked_fill)", "the mask never selects this value", "check the mask, and which way round it is meant"),
@@ -235,6 +247,7 @@ def _describe(trace: Trace, search: _Search, drop: _Drop, exact: bool) -> Cause:
     kind: Kind = "satisfied" if value in search.terms.graded else "zero" if exact else "noise"
     location, notes, factor = None, [], 0
     stack = value.site.stack
+    by_inputs = drop.how == "cancellation" or any(0 in source.shape for source in value.inputs)
     if value.unseen:
         label, certain = "the gradient becomes zero inside this call", False
         hint = "check the code that it runs, which is not traced"
@@ -263,6 +276,7 @@ def _describe(trace: Trace, search: _Search, drop: _Drop, exact: bool) -> Cause:
             notes.append(f"the other factor is `{trace.names(zero.real)[0]}`, which is all zeros")
         elif zero is not None and zero.flow > BATCH and zero.site.stack and zero.smooth:
             value = zero
+        by_inputs = zero is not None and zero.flow == BATCH
         value = _dead_origin(value)
         stack = value.site.stack
         # Only a division that rounds is flat.
@@ -271,6 +285,8 @@ def _describe(trace: Trace, search: _Search, drop: _Drop, exact: bool) -> Cause:
     if value.site.module and value.site.callee.endswith("call_impl"):
         notes.append(f"the operation is `{value.name}`, in `{value.site.module}`")
     label = "probably the cause: " * (not certain) + label
+    where = place(stack, location)
+    by_settings = where["call"] and not (by_inputs or _MASKING.search(value.name)) and arguments_given(stack)
     return Cause(
         kind=kind,
         parameters=0,
@@ -279,7 +295,9 @@ def _describe(trace: Trace, search: _Search, drop: _Drop, exact: bool) -> Cause:
         notes=notes,
         certain=certain,
         factor=factor,
-        **place(stack, location),
+        outside_hint=f"check {{given}}; {hint}" if hint.startswith(("check", "bring")) else "",
+        built=builder_of(value.site.module or "", trace.classes) if by_settings else None,
+        **where,
     )
 
 

@@ -147,14 +147,25 @@ def test_a_bias_that_a_difference_cancels_exactly_is_no_fault():
     assert not model.head.bias.grad.any()
 
 
-def test_a_margin_loss_that_every_sample_satisfies_is_no_fault():
+@pytest.mark.parametrize("steps", [150, 250], ids=["ends with a window", "ends within one"])
+def test_a_margin_loss_that_every_sample_satisfies_is_no_fault(steps):
     class Model(Classifier):
         def loss(self, batch):
             return torch.relu(super().loss(batch) - 0.9)
 
     model = Model()
-    assert found(model, steps=250) == []
+    assert found(model, steps=steps) == []
     assert not model.head.weight.grad.any()
+
+
+def test_a_throwaway_model_on_the_meta_device_is_no_fault():
+    class Model(Classifier):
+        def loss(self, batch):
+            with torch.device("meta"):
+                nn.Linear(8, 2)(torch.randn(4, 8)).sum().backward()
+            return super().loss(batch) + 0.5  # the constant has a step traced
+
+    assert watch(GradGuard(), Model(), steps=12).findings == []
 
 
 def test_frozen_parameters_are_no_fault():

@@ -54,13 +54,12 @@ def test_in_a_chain_over_several_lines_the_cutting_call_is_shown(tmp_path):
     assert (location.line, location.source) == (4, ".detach()")
 
 
-def test_a_cut_in_a_library_gives_its_line_and_the_users_call(tmp_path):
+def test_a_cut_in_a_library_gives_the_users_call_and_its_own_line(tmp_path):
     library = load(tmp_path / "site-packages" / "layers.py", STOP.format(comment=""))
     own = load(tmp_path / "net.py", "def stop(library, h):\n    h = h * 2\n    return library(h)\n")
     finding = only(through(lambda h: own(library, h)))
-    assert finding.location.file.endswith("layers.py")
-    assert (finding.severity, finding.location.line) == ("warning", 2)
-    assert "net.py:3 in stop\nreturn library(h)" in finding.notes[0]
+    assert (finding.severity, finding.location.source) == ("warning", "return library(h)")
+    assert "layers.py:2 in stop: the gradient stops here\nreturn 2 * h.detach()" in finding.notes[0]
 
 
 def test_a_comment_on_the_users_call_silences_a_cut_in_a_library(tmp_path):

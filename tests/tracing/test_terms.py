@@ -209,6 +209,15 @@ def gradient_penalty_without_a_graph(net, x, y):
 
 
 @detached
+def gradient_penalty_without_a_graph_at_detached_fakes(net, x, y):
+    fake = net.head(x).repeat(1, 2)
+    held = fake.detach()
+    point = (x + held).div(2).requires_grad_()
+    (slope,) = torch.autograd.grad(net.body(point).tanh().sum(), point)  # here
+    return net.body(held).mean() - net.body(x).mean() + fake.square().mean() + slope.norm(dim=1).mean()
+
+
+@detached
 def term_wrapped_to_require_a_gradient(net, x, y):
     h = net.body(x)
     logits = net.head(h)

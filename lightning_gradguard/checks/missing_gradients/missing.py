@@ -42,6 +42,7 @@ class MissingRule(Rule):
         noise: What was reported is a tiny gradient.
         returns: It has come back after a report.
         excused, routed, by_hand: A trace found no fault; a router passes it over; the weights are set without one.
+        loss_is_zero: It was so throughout the last window that had any loss.
     """
 
     needs = (Gradients, Traces, Optimizers, Updates | None, Losses | None)
@@ -62,6 +63,7 @@ class MissingRule(Rule):
     excused: Mask = per_parameter(bool)
     routed: Mask = per_parameter(bool)
     by_hand: Mask = per_parameter(bool)
+    loss_is_zero: bool = False
 
     def own(self, missing: Mask, faint: Mask) -> tuple[Mask, Mask]:
         """Of the parameters whose gradient is missing, and of those where it may be noise, the ones that it judges."""
@@ -79,8 +81,10 @@ class MissingRule(Rule):
         reported = parameters.mask(self.reported)
         if len(gradients.norms):
             reported &= self._count(gradients, updates, reported)
+        if losses is not None and len(losses.values):
+            self.loss_is_zero = bool((np.abs(losses.values) < 1e-6).all())
         yield Unchanged(parameters.select(reported))
-        missing, noisy = self._suspects(gradients, traces, losses, reported)
+        missing, noisy = self._suspects(gradients, traces, reported)
         if not (missing | noisy).any():
             return
         suspicions, trace = self._suspicions(traces, parameters, missing, noisy)
@@ -138,9 +142,7 @@ class MissingRule(Rule):
         self.excused &= faint.all(axis=0) & ~(reported & ~lasts)
         return lasts
 
-    def _suspects(
-        self, gradients: Gradients, traces: Traces, losses: Losses | None, reported: Mask
-    ) -> tuple[Mask, Mask]:
+    def _suspects(self, gradients: Gradients, traces: Traces, reported: Mask) -> tuple[Mask, Mask]:
         """Those whose gradient has been missing, or possibly noise, long enough for a closer look."""
         parameters, lead = gradients.parameters, TRACE_AHEAD * self.patience
         free = ~(reported | self.excused | self.by_hand | self.routed) & (self.missing >= self.longest_pause)
@@ -152,7 +154,7 @@ class MissingRule(Rule):
         if missing.any():
             missing &= ~cancelled_biases(parameters, missing & ~self.absent, self.alive & (self.missing < lead))
             # A margin loss that every sample satisfies is zero, and so are its gradients.
-            if losses is not None and len(losses.values) and (np.abs(losses.values) < 1e-6).all():
+            if self.loss_is_zero:
                 missing &= self.absent | ~self.alive
         return missing, noisy
 

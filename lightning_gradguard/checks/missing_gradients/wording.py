@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from lightning_gradguard.findings import Location, Severity
 from lightning_gradguard.signals import Symptom
@@ -39,11 +40,8 @@ def explained(
         severity=severity or ("error" if is_proven(cause) else "warning"),
         message=_MESSAGES.get(cause.kind, "the gradient of {subjects} is zero" if zero else _MESSAGES["cut"]),
         subjects=subjects,
-        location=cause.location,
-        call=cause.call,
-        label=cause.label,
-        hint=cause.hint,
         notes=[*cause.notes, *notes],
+        **_line_and_help(cause),
         contained=cause.kind == "uncalled",
         follows=("stale-weights",) if cause.kind == "zero weights" else (),
     )
@@ -105,10 +103,12 @@ def detached_term(cause: Cause, subjects: Sequence[str]) -> Symptom:
         severity="error" if is_proven(cause) else "warning",
         message="a term of the loss depends on {subjects} but carries no gradient",
         subjects=subjects,
-        location=cause.location,
-        call=cause.call,
-        label=cause.label,
-        hint=cause.hint,
         notes=[*cause.notes, "the term changes the logged loss, but not what the model learns"],
         contained=True,
+        **_line_and_help(cause),
     )
+
+
+def _line_and_help(cause: Cause) -> dict[str, Any]:
+    fields = ("location", "call", "built", "label", "hint", "outside_hint", "part")
+    return {name: getattr(cause, name) for name in fields}
