@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from types import CodeType
@@ -22,7 +23,9 @@ _BY_NAME = ("register_parameter", "add_module", "register_module", "setattr")
 def methods_of(kind: type) -> Iterator[CodeType]:
     """The methods of a class and its bases, outside the frameworks."""
     for base in kind.__mro__:
-        for name, member in vars(base).items():
+        # A library may add methods to torch's own classes.
+        file = getattr(sys.modules.get(base.__module__), "__file__", None)
+        for name, member in () if file and origin_of(file) == "framework" else vars(base).items():
             # From Python 3.14 on, a class keeps its annotations as a function.
             is_method = callable(member) and not isinstance(member, type) and name != "__annotate_func__"
             code = code_of(member) if is_method else None

@@ -212,7 +212,7 @@ class MissingRule(Rule):
 
     def _without_cause(self, gradients: Gradients, updates: Updates | None, missing: Mask) -> Iterator[Symptom]:
         if (ripe := missing & self._ripe).any():
-            absent, fed = self.code == say.NO_GRADIENT, (gradients.norms > 0).any(axis=0)
+            absent, fed = self.code == say.NO_GRADIENT, np.asarray((gradients.norms > 0).any(axis=0))
             symptom = say.unexplained(absent, gradients.parameters.select(ripe), self._onset(ripe))
             all_stale = not absent and fed.any() and updates is not None and updates.still[fed].all()
             if all_stale:
