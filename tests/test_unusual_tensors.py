@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lightning_gradguard import GradGuard, NonFinite
+from lightning_gradguard import GradGuard, NonFinite, explain
 from lightning_gradguard.evidence.numerics import gradient_norms
 
 
@@ -142,13 +142,25 @@ class PartlyScripted(Classifier):
         self.encoder[1] = torch.jit.script(nn.Tanh())
 
 
+class SparseWeight(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.mixer = nn.Parameter((torch.eye(8) + torch.eye(8).roll(1, 0)).to_sparse())
+
+    def forward(self, x):
+        return super().forward(torch.sparse.mm(self.mixer, x.t()).t())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
 class Skipping(Classifier):
     def on_before_batch_transfer(self, batch, _):
         return None if self.trainer.fit_loop.epoch_loop.batch_idx in (0, 1, 8) else batch
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
-@pytest.mark.parametrize("kind", [Jagged, Vmapped, PartlyScripted, Skipping])
+@pytest.mark.parametrize("kind", [Jagged, Vmapped, PartlyScripted, SparseWeight, Skipping])
 @pytest.mark.parametrize("accumulation", [1, 2])
 def test_unusual_steps_are_silent_and_identical(kind, accumulation):
     def train(*callbacks):
@@ -158,6 +170,23 @@ def test_unusual_steps_are_silent_and_identical(kind, accumulation):
     guard = GradGuard()
     assert train(guard) == train()
     assert alerts(guard) == []
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_step_with_a_scripted_part_can_be_run_again():
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.encoder.append(torch.jit.script(nn.BatchNorm1d(16)))
+
+        def forward(self, x):
+            return self.head((self.encoder(x) + (-9 if self.global_step == 2 else 9)).sqrt())  # here
+
+    model = Model()
+    assert explain(model, lambda: model.loss((torch.randn(16, 8), torch.arange(16) % 3))) == []
+    fit(model, guard := GradGuard(), steps=3)
+    assert only(alerts(guard)).location.line == marked_line(Model)
+    assert model.encoder[2].num_batches_tracked == 3
 
 
 def test_a_loss_that_is_a_distributed_tensor_is_judged():

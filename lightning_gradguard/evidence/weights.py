@@ -64,8 +64,8 @@ def sample_weights(tensors: Sequence[Tensor]) -> Pending[WeightSample]:
 
 
 def touched_elements(weights: Tensor) -> tuple[Tensor, ...] | None:
-    """If their gradient is sparse, an index of the elements for which it is largest: an update has to move those."""
-    gradient = weights.grad
+    """If only their gradient is sparse, an index of the elements where it is largest: an update has to move those."""
+    gradient = None if weights.is_sparse else weights.grad
     if gradient is None or not gradient.is_sparse or gradient.is_complex() or not gradient._values().numel():
         return None
     values = gradient._values().detach()

@@ -32,7 +32,9 @@ def restoring(model: nn.Module) -> Iterator[None]:
 def preserve_buffers(model: nn.Module, undo: ExitStack) -> None:
     """Unlike ``restoring``, this copies no weights."""
     for module in model.modules():
-        undo.callback(module._buffers.update, dict(module._buffers))
+        # One by one, since a scripted module's table is no dict.
+        for name, buffer in module._buffers.items():
+            undo.callback(module._buffers.__setitem__, name, buffer)
     for buffer in model.buffers():
         if not is_lazy(buffer):
             undo.callback(restore_values, buffer.data, buffer.detach().clone())

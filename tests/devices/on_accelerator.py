@@ -95,7 +95,8 @@ def test_no_index_into_a_shrunk_input_reaches_the_device():
         def loss(self, batch):
             return F.cross_entropy(self.head(batch[0][0], batch[1][0]), batch[2][0])
 
-    data = torch.rand(1, 2000, 1000), torch.randint(2000, (1, 3000)), torch.randint(30, (1, 3000))
+    # A GPU adds a row's gradients in any order, which gives the same bits only for two of them.
+    data = torch.rand(1, 2000, 1000), torch.randperm(3000)[None] % 2000, torch.randint(30, (1, 3000))
     guard, arguments = GradGuard(), {"steps": 4, "data": loader(*data, batch_size=1)}
     assert outcome(Graph, guard, **arguments) == outcome(Graph, **arguments)
     assert alerts(guard) == []
