@@ -11,7 +11,7 @@ import pytest
 import torch
 from devices.hardware import DEVICE, KIND, counting_waits, fit, needs_stand_in, outcome, trainer_arguments
 from kit import ENCODER, QUIET, Classifier, ManualClassifier, alerts, loader, marked_line, only
-from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch import nn
 from torch.nn import functional as F
 
@@ -210,7 +210,8 @@ def extra_waits(make, guard, steps):
 
         L.seed_everything(0, verbose=False)
         with counting_waits() as waits:
-            fit(make(), Noting(), *callbacks, steps=steps, logger=TensorBoardLogger("logs"))
+            loggers = [TensorBoardLogger("logs"), CSVLogger("table")]
+            fit(make(), Noting(), *callbacks, steps=steps, logger=loggers)
         return [later - earlier for earlier, later in pairwise(so_far)]
 
     return [ours - bare for ours, bare in zip(count(guard), count(), strict=True)]
@@ -248,6 +249,12 @@ class Underflowing(Deep):
         return self.head(1e-26 * self.encoder(x))
 
 
+class OwnAxis(Classifier):
+    def training_step(self, batch, batch_idx):
+        self.log("step", 16.0 * self.global_step)
+        return self.loss(batch)
+
+
 class RatesOnDevice(Deep):
     def configure_optimizers(self):
         rates = [{"params": [each], "lr": torch.tensor(0.05).to(DEVICE)} for each in self.parameters()]
@@ -259,6 +266,7 @@ class RatesOnDevice(Deep):
     [
         (Deep, 1, []),
         (Blocks, 1, []),
+        (OwnAxis, 1, []),
         (RatesOnDevice, 1, []),
         (StepsInHooks, 1, []),
         (Dead, 1, ["zero-gradient"]),

@@ -103,7 +103,7 @@ class _Launch:
 
 def _makes_host_wait(operator, tensors):
     if operator is aten.copy_.default:
-        return tensors[0].is_cpu
+        return tensors[0].is_cpu != tensors[1].is_cpu  # CUDA waits for a copy in either direction
     if operator.overloadpacket in _INDEXING:
         return any(tensor.dtype is torch.bool for tensor in tensors[1:])
     return not _WAITING.isdisjoint(operator.tags)

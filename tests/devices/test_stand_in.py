@@ -95,6 +95,21 @@ def test_a_module_that_replays_a_cuda_graph_is_not_copied(modules):
     assert alerts(guard) == []
 
 
+def test_nor_is_one_whose_forward_torch_has_replaced_by_a_replay():
+    class Counts:  # like torch's own class, which holds the graphs, it is shared with a copy
+        calls = 0
+
+    def forward(x):
+        Counts.calls += 1
+        return torch.nn.Linear.forward(model.head, x)
+
+    model, forward.__module__ = Classifier(), torch.cuda.make_graphed_callables.__module__
+    model.head.forward = forward
+    fit(model, guard := GradGuard(gradcheck=GradCheck(modules="head")), steps=4)
+    assert Counts.calls == 4
+    assert "CUDA graph" in only(guard.probes).reason
+
+
 def test_nothing_is_made_on_the_default_device():
     class Elsewhere(L.Callback):
         def on_train_batch_start(self, *_):
