@@ -20,6 +20,8 @@ from lightning_gradguard import Check, GradGuard, GradientHistograms
 
 
 class Base(L.LightningModule):
+    rows = 4800
+
     def __init__(self):
         super().__init__()
         self.encoder, self.head = nn.Sequential(nn.Linear(8, 16), nn.Tanh()), nn.Linear(16, 4)
@@ -34,7 +36,7 @@ class Base(L.LightningModule):
         return self.loss(*batch)
 
     def train_dataloader(self):
-        x = torch.randn(4800, 8)
+        x = torch.randn(self.rows, 8)
         return DataLoader(TensorDataset(x, x[:, :4].argmax(1)), batch_size=32, shuffle=True)
 
     def configure_optimizers(self):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,9 +14,11 @@ from lightning_gradguard.evidence.optimizers import Optimizers, OptimizerState
 from lightning_gradguard.evidence.parameters import Mask
 from lightning_gradguard.findings import Location
 from lightning_gradguard.source import search
+from lightning_gradguard.source.calls import call_at, calls_in
 from lightning_gradguard.source.frames import Stack, origin_of
-from lightning_gradguard.source.locate import locate_function
+from lightning_gradguard.source.locate import locate_frame, locate_function
 from lightning_gradguard.tracing.cause import place
+from lightning_gradguard.tracing.origins import Origin
 from lightning_gradguard.tracing.record import Trace
 
 Place = dict[str, Any]
@@ -28,19 +31,43 @@ def at(stack: Stack, label: str) -> Place:
     return {**place(stack), "label": label} if stack else {}
 
 
+def callee(origin: Origin) -> str:
+    """The name of what the line calls, as the user wrote it."""
+    call = call_at(origin.stack[0]) if origin.stack else None
+    return ast.unparse(call.func).rpartition(".")[2] if call else ""
+
+
+def _with_numbers(origin: Origin, label: str) -> Place:
+    """The label also gives the values of the numbers that the line computes or takes from elsewhere."""
+    call = call_at(origin.stack[0]) if origin.stack else None
+    if call is None:
+        return at(origin.stack, label)
+    written = dict(zip(origin.parameters, call.args, strict=False)) | {each.arg: each.value for each in call.keywords}
+    unpacked = None in written
+    shown = [
+        f"{name}={value:.6g}"
+        for name, value in origin.numbers
+        if (not isinstance(written[name], ast.Constant) if name in written else unpacked)
+    ]
+    return at(origin.stack, f"{label}, with {', '.join(shown)}" if shown else label)
+
+
 class Lines:
     def __init__(self, model: Model, optimizers: Optimizers, trace: Trace | None = None) -> None:
         self._model, self._optimizers, self._parameters, self._trace = model, optimizers, optimizers.parameters, trace
 
     def optimizer(self, optimizer: OptimizerState | None, label: str) -> Place:
-        return at(optimizer.built_at if optimizer else (), label) or self._method("configure_optimizers", label)
+        return at(optimizer.origin.stack if optimizer else (), label) or self._method("configure_optimizers", label)
 
     def first_optimizer(self, label: str) -> Place:
         return self.optimizer(next(iter(self._optimizers), None), label)
 
     def rate(self, optimizer: OptimizerState | None) -> Place:
-        scheduler = at(optimizer.scheduler_built_at if optimizer else (), "this schedule sets the rate")
-        return scheduler or self.optimizer(optimizer, "the rate is set here")
+        seen = optimizer and (
+            _with_numbers(optimizer.scheduler_origin, "this schedule sets the rate")
+            or _with_numbers(optimizer.origin, "the rate is set here")
+        )
+        return seen or self.optimizer(None, "the rate is set here")
 
     def missing_step(self, optimizer: OptimizerState) -> Place:
         method = "training_step" if self._model.manual else "optimizer_step"
@@ -77,10 +104,21 @@ class Lines:
                             return [f"`{part}` is assigned at {location} in {location.function}"]
         return []
 
-    def erasure(self, chosen: Mask, label: str) -> Place:
+    def erasure(self, chosen: Mask) -> Stack:
         bits = self._bits(chosen)
-        stacks = [stack for erased, stack in (self._trace.erasures if self._trace else ()) if erased & bits]
-        return at(stacks[0], label) if stacks else {}
+        return next((stack for erased, stack in (self._trace.erasures if self._trace else ()) if erased & bits), ())
+
+    def reached_before_step(self, optimizer: OptimizerState) -> Mask:
+        """The parameters that the last backward pass before an optimizer's step reaches; none if that is not known."""
+        passes = self._trace.passes[: optimizer.after_pass] if self._trace else []
+        return self._parameters.mask(self._trace.names(passes[-1].loss.real) if self._trace and passes else [])
+
+    def unpacking(self, optimizer: OptimizerState) -> Place:
+        running = {locate_frame(frame).function for frame in optimizer.stepped_at}
+        calls = [call for call in calls_in(self._model.classes[""], "optimizers") if call.function in running]
+        if len(calls) == 1:
+            return {"location": calls[0], "label": "they come in the order of `configure_optimizers`"}
+        return at(optimizer.stepped_at, "this steps the other network's optimizer")
 
     def overwrite(self, chosen: Mask) -> Place:
         bits = self._bits(chosen)

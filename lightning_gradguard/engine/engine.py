@@ -86,6 +86,8 @@ class Engine:
             self.release()
             with self._failures.undisturbed():
                 self._failures.attempt(_ITSELF, self._start)
+        if index == 0:
+            self._observe(Observer.begin_epoch)
         if not self._planner.resting:
             self._observe(Observer.begin_batch, data, index)
 
@@ -101,7 +103,9 @@ class Engine:
         if self._planner.continues_step:
             self._observe(Observer.before_optimizer_step)
 
-    def end_batch(self, outputs: Any) -> None:
+    def end_batch(self, outputs: Any, ends_epoch: bool) -> None:
+        if ends_epoch:
+            self._observe(Observer.end_epoch)
         self._observe(Observer.note_loss if self._planner.resting else self._end_batch, outputs)
         if self._planner.closing:
             self._close_window(final=False)

@@ -115,7 +115,9 @@ class Observer:
         if self._watches_updates and not self._sees_capture():
             readers, attempt = self._readers, self._attempt
             inspected = attempt("updates", readers.updates.after_step, optimizer)
-            attempt("optimizers", readers.optimizers.stepped, optimizer, self._planner.step, bool(inspected))
+            attempt(
+                "optimizers", readers.optimizers.stepped, optimizer, self._planner.step, self._passes, bool(inspected)
+            )
             if readers.leftovers is not None:
                 attempt("leftovers", readers.leftovers.stepped, tensors_of(optimizer))
 
@@ -150,6 +152,16 @@ class Observer:
         for task, reader in readers.rounds.items():
             if reader.watching and task not in self._failures.failed:
                 self._end_round(task)
+
+    def begin_epoch(self) -> None:
+        if (epochs := self._readers.epochs) is not None and (
+            change := self._attempt("epochs", epochs.begin, self._readers.table, self._planner.batches)
+        ):
+            self._deliver(change)
+
+    def end_epoch(self) -> None:
+        if self._readers.epochs is not None:
+            self._attempt("epochs", self._readers.epochs.end)
 
     def note_loss(self, outputs: Any) -> None:
         planner, divisor = self._planner, self._host.loss_divisor()

@@ -14,6 +14,7 @@ from lightning_gradguard.engine.host import Host, Setup
 from lightning_gradguard.engine.options import Requests
 from lightning_gradguard.engine.planner import Planner, Task
 from lightning_gradguard.evidence.crashes import Crash
+from lightning_gradguard.evidence.epochs import EpochChange, EpochReader
 from lightning_gradguard.evidence.gradients import GradientReader, Gradients
 from lightning_gradguard.evidence.graph import Graphs, LossGraph, read_graph
 from lightning_gradguard.evidence.histograms import HistogramReader, Sample
@@ -43,6 +44,7 @@ FROM_READER: dict[str, tuple[type, ...]] = {
     "updates": (Updates, Window),
     "graphs": (Graphs,),
     "leftovers": (Leftovers,),
+    "epochs": (EpochChange,),
     "buffers": (SpoiledBuffers,),
     "incidents": (Crash, NonFiniteStep),
     "probes": (Probes,),
@@ -84,6 +86,7 @@ class Readers:
         shapes = host.true_shapes if setup.sharded else None
         self.traces = TraceReader(module, host.replay if may_replay else None, host.device, shapes)
         self.leftovers = LeftoverReader() if wants(Leftovers) else None
+        self.epochs = EpochReader() if wants(EpochChange) else None
         self.graphs: list[LossGraph] | None = [] if wants(Graphs) else None
         self.compares_loss = requests.monitor is None and not setup.sharded
         pieces = host.world_size if setup.sharded else 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,8 +16,10 @@ from torch.optim import Optimizer
 from lightning_gradguard.common.devices import to_cpu
 from lightning_gradguard.evidence.parameters import Mask, Parameters, ParameterTable
 from lightning_gradguard.evidence.step_hooks import inside_backward
-from lightning_gradguard.source.frames import Stack, current_stack
-from lightning_gradguard.tracing.origins import Origins
+from lightning_gradguard.findings import Location
+from lightning_gradguard.source.frames import Stack, current_stack, origin_of
+from lightning_gradguard.source.locate import code_of, locate_function
+from lightning_gradguard.tracing.origins import Origin, Origins
 
 Schedulers = Sequence[tuple[Any, bool]]
 """Each scheduler, and whether the host advances it only once an epoch."""
@@ -69,9 +71,11 @@ class OptimizerState:
         groups: The indices of each group's parameters, and the group's rate.
         strangers: How many tensors it holds that are not in the model.
         last_step: When it last stepped, if ever.
-        built_at: Where it was built, if that was seen.
-        scheduler_built_at: Where its scheduler was.
-        stepped_at: Where an optimizer that is not managed was stepped.
+        origin: Where it was built, if that was seen.
+        scheduler_origin: Where its scheduler was.
+        stepped_at: Where it was stepped, if the user's code does that.
+        after_pass: How many backward passes the batch had had by then.
+        step_defined_at: Its ``step``, unless that is torch's.
         scheduler: The name of its scheduler's class, if it has one.
         scheduler_steps: How often the scheduler has advanced.
         scheduler_per_epoch: Whether the host advances the scheduler only once an epoch.
@@ -83,9 +87,11 @@ class OptimizerState:
     groups: Sequence[tuple[Sequence[int], Rate]]
     strangers: int
     last_step: int | None
-    built_at: Stack = ()
-    scheduler_built_at: Stack = ()
+    origin: Origin = field(default_factory=Origin)
+    scheduler_origin: Origin = field(default_factory=Origin)
     stepped_at: Stack = ()
+    after_pass: int = 0
+    step_defined_at: Location | None = None
     scheduler: str = ""
     scheduler_steps: int = 0
     scheduler_per_epoch: bool = False
@@ -124,6 +130,8 @@ class Optimizers:
 @dataclass
 class _History:
     stepped_at: Stack
+    step_defined_at: Location | None
+    after_pass: int = 0
     last_step: int | None = None
     rates: list[Rate] = field(default_factory=list)
 
@@ -145,11 +153,13 @@ class OptimizerReader:
         self._origins = origins
         self._histories: WeakKeyDictionary[Optimizer, _History] = WeakKeyDictionary()
 
-    def stepped(self, optimizer: Optimizer, step: int, read_tensors: bool) -> None:
-        """A rate that is a tensor costs a read from the device, so it waits for ``read_tensors``."""
+    def stepped(self, optimizer: Optimizer, step: int, passes: int, inspected: bool) -> None:
+        """The stack, and a rate that is a tensor, cost too much to read unless the step is ``inspected``."""
         history = self._history(optimizer)
         history.last_step = step
-        _note_rates(optimizer, history.rates, step, read_tensors)
+        if inspected:
+            history.stepped_at, history.after_pass = current_stack(), passes
+        _note_rates(optimizer, history.rates, step, inspected)
 
     def take(self, step: int, table: ParameterTable, schedulers: Schedulers) -> Optimizers:
         optimizers = dict.fromkeys([*self.managed, *self._histories])
@@ -166,7 +176,9 @@ class OptimizerReader:
         history = self._histories.get(optimizer)
         if history is None:
             self._steps_in_hooks |= inside_backward()
-            history = self._histories[optimizer] = _History(() if optimizer in self.managed else current_stack())
+            history = self._histories[optimizer] = _History(
+                () if optimizer in self.managed else current_stack(), _own_step(type(optimizer).step)
+            )
         return history
 
     def _state(self, optimizer: Optimizer, step: int, table: ParameterTable, schedulers: Schedulers) -> OptimizerState:
@@ -185,9 +197,11 @@ class OptimizerReader:
             groups=list(zip(groups, history.rates, strict=False)),
             strangers=len(tensors_of(optimizer)) - sum(map(len, groups)),
             last_step=history.last_step,
-            built_at=self._origins.of(optimizer),
-            scheduler_built_at=self._origins.of(scheduler) if own else (),
+            origin=self._origins.of(optimizer),
+            scheduler_origin=self._origins.of(scheduler) if own else Origin(),
             stepped_at=history.stepped_at,
+            after_pass=history.after_pass,
+            step_defined_at=history.step_defined_at,
             scheduler=type(scheduler).__name__ if own else "",
             scheduler_steps=getattr(scheduler, "last_epoch", 0),
             scheduler_per_epoch=per_epoch,
@@ -196,6 +210,12 @@ class OptimizerReader:
 
 def tensors_of(optimizer: Optimizer) -> list[Tensor]:
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
+@lru_cache(maxsize=32)
+def _own_step(step: object) -> Location | None:
+    code = code_of(step)
+    return locate_function(step) if code is not None and origin_of(code.co_filename) == "user" else None
 
 
 def _note_rates(optimizer: Optimizer, rates: list[Rate], step: int, read_tensors: bool) -> None:

@@ -44,6 +44,7 @@ def whole(gradients: Gradients, pieces: Sequence[Shard | None]) -> tuple[Gradien
         moved=np.any([updates.moved for updates in each], axis=0),
         still=np.all([updates.still for updates in each] | (sizes == 0), axis=0) & sizes.any(axis=0),
         moved_share=_mean([updates.moved_share for updates in each], sizes),
+        sizes=_mean([updates.sizes for updates in each], sizes),
         ratios=_mean([updates.ratios for updates in each], sizes),
     )
     return replace(gradients, norms=_norm([part.norms for part in parts], shares[:, None])), updates

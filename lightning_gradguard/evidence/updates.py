@@ -33,6 +33,7 @@ class Updates:
         applied: The gradient norms as one optimizer step found them; NaN where no step was inspected.
         ratios: The size of that step's update relative to the weights, from a sample.
         decaying: That update did little but pull the weights towards zero.
+        sizes: The root mean square of the weights at that step.
     """
 
     moved: Mask
@@ -42,6 +43,7 @@ class Updates:
     applied: Floats
     ratios: Floats
     decaying: Mask
+    sizes: Floats
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class UpdateReader:
         change, share = np.full((2, len(sizes)), np.nan)
         replaced = np.zeros(len(sizes), dtype=bool)
         if table is self._table:
-            change[present], share[present], _ = self._sample.change_since(earlier)
+            change[present], share[present], *_ = self._sample.change_since(earlier)
         elif self._table is not None:
             old, self._touched, self._sparse = self._table.named(), {}, set()
             replaced[:] = [old.get(name, new) is not new for name, new in zip(table.names, table.tensors, strict=True)]
@@ -113,12 +115,13 @@ class UpdateReader:
         return True
 
     def take(self, tensors: Sequence[Tensor]) -> Updates:
-        unknown, nowhere = (math.nan, math.nan, 0.0), np.zeros(len(tensors), dtype=bool)
+        unknown, nowhere = (math.nan, math.nan, 0.0, math.nan), np.zeros(len(tensors), dtype=bool)
         inspected = self._read_steps()
-        steps = np.array([inspected.get(id(tensor), unknown) for tensor in tensors]).reshape(-1, 3)
+        steps = np.array([inspected.get(id(tensor), unknown) for tensor in tensors]).reshape(-1, 4)
         moved, share, still, replaced = self._moves or (nowhere, np.full(len(tensors), np.nan), nowhere, nowhere)
         self._moves, self.done = None, WeakSet()
-        return Updates(moved, share, still, replaced, applied=steps[:, 0], ratios=steps[:, 1], decaying=steps[:, 2] > 0)
+        applied, ratios, decaying, sizes = steps.T
+        return Updates(moved, share, still, replaced, applied, ratios, decaying > 0, sizes)
 
     def _compare_closely(self, tensors: Sequence[Tensor], doubtful: Sequence[int]) -> dict[int, bool]:
         """Which are as at the last call, by checksums. Of a sparse table, only rows that had a gradient are read."""
@@ -133,13 +136,15 @@ class UpdateReader:
         latest = of_whole | of_before
         return {index: earlier[index] == latest[index] for index in doubtful if earlier.get(index) and index in latest}
 
-    def _read_steps(self) -> dict[int, tuple[float, float, float]]:
+    def _read_steps(self) -> dict[int, tuple[float, ...]]:
         steps, self._inspected = self._inspected, []
         read = iter(results([part for step in steps for part in step.pending]))
-        inspected: dict[int, tuple[float, float, float]] = {}
+        inspected: dict[int, tuple[float, ...]] = {}
         for step, norms, before, after in zip(steps, read, read, read, strict=True):
             change = after.change_since(before)
-            rows = zip(norms.tolist(), change.ratio.tolist(), change.decayed.tolist(), strict=True)
+            rows = zip(
+                norms.tolist(), change.ratio.tolist(), change.decayed.tolist(), change.size.tolist(), strict=True
+            )
             for key, row in zip(map(id, step.tensors), rows, strict=True):
                 # Of two steps that concern a parameter, the one that found the larger gradient counts.
                 inspected[key] = max(row, inspected.get(key, row))

@@ -25,11 +25,13 @@ class Change(NamedTuple):
         ratio: The norm of its change over the norm of its values; NaN if the samples cannot be compared.
         share: The share of its elements that have changed; likewise.
         decayed: Whether the change points mostly towards zero.
+        size: The root mean square of its values.
     """
 
     ratio: Floats
     share: Floats
     decayed: Mask
+    size: Floats
 
 
 class WeightSample:
@@ -43,7 +45,8 @@ class WeightSample:
     def change_since(self, earlier: WeightSample) -> Change:
         count = len(self._lengths)
         if self._lengths != earlier._lengths:
-            return Change(np.full(count, np.nan), np.full(count, np.nan), np.zeros(count, dtype=bool))
+            unknown = np.full(count, np.nan)
+            return Change(unknown, unknown, np.zeros(count, dtype=bool), unknown)
         owners = np.repeat(np.arange(count), self._lengths)
         old, new = earlier._values, self._values
         step = new - old
@@ -55,6 +58,7 @@ class WeightSample:
             ratio=change / np.where(size > 0, size, np.sign(lengths)),
             share=sums[4] / lengths,
             decayed=-sums[3] > _DECAY_COSINE * change * before,
+            size=size / np.sqrt(lengths),
         )
 
 

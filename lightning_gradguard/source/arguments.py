@@ -31,6 +31,13 @@ def arguments_of(frame: FrameType) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return args, dict(options) if type(options) is dict else {}
 
 
+def numbers_of(frame: FrameType) -> tuple[tuple[str, float], ...]:
+    """The named parameters and extra keywords that hold a number."""
+    names, _, _, values = inspect.getargvalues(frame)
+    given: dict[str, Any] = {name: values.get(name) for name in names} | arguments_of(frame)[1]
+    return tuple((name, value) for name, value in given.items() if type(value) in (int, float))
+
+
 def function_behind(target: Any) -> Any:
     """The function whose frame comes first when a partial, a method or a function is called."""
     if issubclass(type(target), partial | partialmethod):

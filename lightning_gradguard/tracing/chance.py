@@ -20,6 +20,7 @@ _UNRELATED = 1.5
 _BETTER = 0.85
 _CONSTANT_PREDICTION = 0.05
 _CONSTANT_OUTPUT = 0.01
+_TO_PROBABILITIES = frozenset({"softmax", "log_softmax", "sigmoid"})
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,7 @@ def standing(traces: Sequence[Trace], level: float) -> Standing:
     fits = [(value, value.fit) for value in map(_compared, terms) if value.fit and _is_usable(value.fit)]
     if fits:
         return _by_fits(fits, level)
-    outputs = [_last_spread(loss) for loss in losses]
-    ignores_input = bool(outputs) and max(outputs) < _CONSTANT_OUTPUT
+    ignores_input = bool(losses) and all(map(_has_constant_output, losses))
     hinge = next((term for term in terms if _margin(term) > 0), None)
     if hinge is None:
         return Standing(ignores_input=ignores_input, stack=terms[0].site.stack if terms else ())
@@ -110,6 +110,11 @@ def _margin(term: Value) -> float:
     return 0.0
 
 
-def _last_spread(loss: Value) -> float:
-    measured = [(value.index, value.spread) for value in ancestors([loss]) if value.spread is not None]
-    return max(measured)[1] if measured else math.inf
+def _has_constant_output(loss: Value) -> bool:
+    values = list(ancestors([loss]))
+    last = max((value for value in values if value.spread is not None), key=lambda value: value.index, default=None)
+    if last is None or last.spread is None:
+        return False
+    # Other outputs may have a large offset, as temperatures in kelvin do.
+    are_scores = any(value.name in _TO_PROBABILITIES and value.index > last.index for value in values)
+    return last.spread < (_CONSTANT_PREDICTION if are_scores else _CONSTANT_OUTPUT)

@@ -7,28 +7,46 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_gradguard.source.frames import Stack, current_stack
+from lightning_gradguard.source.arguments import numbers_of
+from lightning_gradguard.source.frames import Stack, current_stack, is_forwarding, origin_of
 from lightning_gradguard.tracing.forwarding import call_from
 from lightning_gradguard.tracing.patches import wrapped
 
 _thread = threading.local()
 
 
+@dataclass(frozen=True)
+class Origin:
+    """The call that built something.
+
+    Attributes:
+        stack: From the user's own line outwards, if there is one: a library's factory does what it is told.
+        numbers: The numbers among the arguments of the function that this line calls, by name.
+        parameters: The names of all that function's positional parameters.
+    """
+
+    stack: Stack = ()
+    numbers: tuple[tuple[str, float], ...] = ()
+    parameters: tuple[str, ...] = ()
+
+
 class Origins:
-    """The stacks that built optimizers and schedulers in this thread while ``watching`` was on."""
+    """The calls that built optimizers and schedulers in this thread while ``watching`` was on."""
 
     def __init__(self) -> None:
         self._stacks = WeakIdKeyDictionary()
 
-    def of(self, built: object) -> Stack:
-        stack: Stack = self._stacks.get(built, ())
-        return stack
+    def of(self, built: object) -> Origin:
+        origin: Origin = self._stacks.get(built, Origin())
+        return origin
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -46,10 +64,21 @@ def _noting(initialise: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(initialise)
     def noted(built: object, /, *args: Any, **kwargs: Any) -> None:
         for table in vars(_thread).get("tables", {}).values():
-            stack = current_stack()
-            # The constructors of the user's own subclasses are not where it was built.
-            start = next((index for index, frame in enumerate(stack) if frame.code.co_name != "__init__"), 0)
-            table[built] = stack[start:]
+            table[built] = _origin(sys._getframe(1))
         call_from(sys._getframe(1), initialise, (built, *args), kwargs)
 
     return noted
+
+
+def _origin(frame: FrameType) -> Origin:
+    # The constructors of the user's own subclasses are not where it was built.
+    stack = current_stack()
+    callers = [index for index, each in enumerate(stack) if each.code.co_name != "__init__"]
+    own = [index for index in callers if origin_of(stack[index].code.co_filename) == "user"]
+    stack = stack[next(iter(own or callers), 0) :]
+    while stack and frame.f_back is not None and frame.f_code is not stack[0].code:
+        if frame.f_back.f_code is stack[0].code and not is_forwarding(frame.f_code):
+            names = frame.f_code.co_varnames[: frame.f_code.co_argcount]
+            return Origin(stack, numbers_of(frame), names[1:] if names[:1] == ("self",) else names)
+        frame = frame.f_back
+    return Origin(stack)

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+from lightning_gradguard.tracing.operations import RESHAPES
 from lightning_gradguard.tracing.record import BATCH, Node, Trace, Value
 from lightning_gradguard.tracing.terms import Terms
 
@@ -19,16 +20,18 @@ class Shrinkage:
         count: How many of them lie on the way.
         digits: The powers of ten that they take together.
         gradual: No single operation takes half of all that is lost.
+        scaled_digits: The powers of ten that learned scales take. They count towards nothing else.
     """
 
     value: Value
     count: int
     digits: float
     gradual: bool
+    scaled_digits: float = 0.0
 
 
-def shrinkage(trace: Trace, parameter: int) -> Shrinkage | None:
-    """Walk from a parameter to the loss along the largest gradients."""
+def shrinkage(trace: Trace, parameter: int, scales: int = 0) -> Shrinkage | None:
+    """Walk from a parameter to the loss along the largest gradients. ``scales`` are the bits of learned factors."""
     for backward in trace.passes:
         strongest: dict[Node, tuple[float, Node]] = {}
         for node in backward.nodes:
@@ -43,6 +46,7 @@ def shrinkage(trace: Trace, parameter: int) -> Shrinkage | None:
             incoming, value = max((s or 0.0 for s in node_on_way.incoming), default=0.0), node_on_way.value
             if value is not None and 0 < incoming < math.inf and size < math.inf and value not in in_loss:
                 lost[value] = lost.get(value, 0.0) + math.log10(incoming / size)
+        scaled = sum(lost.pop(value) for value in list(lost) if _is_scaled(value, scales & ~parameter))
         by_kind: dict[str, float] = {}
         for value, digits in lost.items():
             by_kind[value.name] = by_kind.get(value.name, 0.0) + digits
@@ -50,8 +54,19 @@ def shrinkage(trace: Trace, parameter: int) -> Shrinkage | None:
             kind = max(by_kind, key=by_kind.__getitem__)
             worst = max((value for value in lost if value.name == kind), key=lost.__getitem__)
             count = Counter(value.name for value in lost)[kind]
-            return Shrinkage(worst, count, by_kind[kind], gradual=2 * max(lost.values()) < sum(lost.values()))
+            return Shrinkage(worst, count, by_kind[kind], 2 * max(lost.values()) < sum(lost.values()), scaled)
     return None
+
+
+def _is_scaled(value: Value, scales: int) -> bool:
+    multiplies = value.name in ("mul", "mul_", "addcmul", "einsum") or value.name.endswith("_norm")
+    return multiplies and any(source.real & scales and not source.flow & BATCH for source in value.inputs)
+
+
+def sees_batch(trace: Trace, parameter: int) -> bool:
+    """Whether a parameter's own layer is fed data. One that makes a table of positions is not."""
+    uses = (value for value in trace.values if any(each.state and each.real == parameter for each in value.inputs))
+    return any(value.flow & BATCH or value.name in RESHAPES for value in uses)
 
 
 def upstream_of(trace: Trace, parameter: int) -> int:

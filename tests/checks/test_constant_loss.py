@@ -1,6 +1,18 @@
 import pytest
 import torch
-from kit import Classifier, ManualClassifier, alerts, classification, fit, loader, only, optimized_by, scheduled, watch
+from kit import (
+    Classifier,
+    ManualClassifier,
+    alerts,
+    classification,
+    fit,
+    loader,
+    only,
+    optimized_by,
+    scheduled,
+    skipped,
+    watch,
+)
 from torch import nn
 from torchmetrics.classification import MulticlassAccuracy
 
@@ -255,3 +267,36 @@ def test_a_warm_up_over_steps_that_advances_by_epochs_is_named():
         alerts(watch(ConstantLoss(), scheduled(lambda step: (step + 1) / 4000, interval="epoch"), steps=160))
     )
     assert '"interval": "step"' in finding.hint
+
+
+def test_accumulation_does_not_put_off_the_verdict():
+    class Unrelated(Classifier):
+        def loss(self, batch):
+            return super().loss((batch[0], torch.randint(3, (16,))))
+
+    check = ConstantLoss()
+    fit(Unrelated(), check, steps=8 * 75, accumulate_grad_batches=8, data=classification(rows=640))
+    assert "for 60 steps" in only(alerts(check)).message
+
+
+def test_a_flat_loss_that_cannot_be_compared_with_chance_is_not_called_normal():
+    class Unknown(Classifier):
+        def loss(self, batch):
+            return 3 + self(batch[0]).sin().mean() * 1e-3 + 0.1 * torch.rand(())
+
+    check = ConstantLoss()
+    fit(Unknown(), check, steps=140)
+    assert "normal" not in only(check.findings).hint
+    assert "constant guess" in skipped(check)
+
+
+@pytest.mark.parametrize("centred", [False, True])
+def test_scores_that_are_alike_for_all_samples_are_named_under_a_loss_with_no_known_chance(centred):
+    class Overlap(Classifier):
+        def loss(self, batch):
+            scores = self(batch[0] if centred else 1 + 0.03 * batch[0])
+            return 1 + 1e-3 * scores.softmax(1).mean(0).square().sum() + 0.1 * torch.rand(())
+
+    model = optimized_by(lambda parameters: torch.optim.Adam(parameters, lr=1e-4), Overlap)
+    found = alerts(watch(ConstantLoss(), model, steps=140))
+    assert ["barely depend on the input" in finding.message for finding in found] == [True] * (not centred)

@@ -97,3 +97,34 @@ def test_a_late_surge_is_found_and_resolved():
 
 def test_a_surge_that_is_clipped_is_quiet():
     assert findings(Surge(), steps=340, gradient_clip_val=1.0) == []
+
+
+@pytest.mark.parametrize("scale", ["a vector", "a reshaped vector", "a gate", "frozen"])
+def test_a_branch_under_a_scale_that_learns_is_quiet(scale):
+    class Scaled(FaintBranch):
+        def __init__(self):
+            super().__init__()
+            self.scale = nn.Parameter(torch.full((16,), 1e-7), requires_grad=scale != "frozen")
+            self.branch = nn.Sequential(nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 16))
+            for layer in self.branch[::2]:
+                nn.init.normal_(layer.weight, std=0.002)
+                nn.init.zeros_(layer.bias)
+
+        def forward(self, x):
+            hidden = self.encoder(x)
+            factor = {"a reshaped vector": self.scale.view(1, -1), "a gate": self.scale.tanh()}.get(scale, self.scale)
+            return self.head(hidden + factor * self.branch(hidden))
+
+    found = findings(optimized_by(lambda parameters: torch.optim.SGD(parameters, lr=0.02), Scaled))
+    assert [finding.code for finding in found] == ["vanishing-gradient"] * (scale == "frozen")
+
+
+@pytest.mark.parametrize("opens", [True, False])
+def test_a_faint_branch_that_opens_while_the_loss_falls_is_quiet(opens):
+    class Opening(FaintBranch):
+        def forward(self, x):
+            hidden, factor = self.encoder(x), 1e-11 * 10 ** (opens * min(self.global_step / 10, 4))
+            return self.head(hidden + factor * self.branch(hidden))
+
+    found = findings(optimized_by(lambda parameters: torch.optim.SGD(parameters, lr=0.1), Opening))
+    assert [finding.code for finding in found] == ["vanishing-gradient"] * (not opens)

@@ -10,6 +10,7 @@ from kit import (
     ManualClassifier,
     alerts,
     classification,
+    marked_line,
     only,
     optimized_by,
     scheduled,
@@ -258,3 +259,117 @@ def test_a_parameter_that_is_wrapped_anew_on_every_step_is_found():
     finding = only(alerts(watch(StaleWeights(), Model())))
     assert finding.subjects == ("head.weight",)
     assert "holds other objects" in finding.message
+
+
+@pytest.mark.parametrize("precision", ["32-true", "64-true"])
+def test_weights_that_only_creep_are_found(precision):
+    model = optimized_by(lambda parameters: torch.optim.Adam(parameters, lr=5e-10))
+    finding = only(alerts(watch(StaleWeights(), model, steps=80, precision=precision)))
+    assert {"encoder.0.weight", "head.weight"} <= set(finding.subjects)
+    assert "raise the learning rate" in finding.hint
+
+
+def test_a_rate_as_low_as_fine_tuning_uses_is_no_fault():
+    model = optimized_by(lambda parameters: torch.optim.Adam(parameters, lr=5e-7))
+    assert watch(StaleWeights(), model, steps=80).findings == []
+
+
+def test_an_optimizer_that_updates_a_copy_is_blamed_and_not_rounding():
+    class OutOfPlace(torch.optim.SGD):
+        def step(self, closure):  # here
+            closure()
+            for parameter in self.param_groups[0]["params"]:
+                parameter = parameter - 0.1 * parameter.grad
+
+    finding = assert_stale(optimized_by(lambda parameters: OutOfPlace(parameters, lr=0.1)), "does not change them")
+    assert (finding.severity, finding.location.line) == ("error", marked_line(OutOfPlace))
+
+
+class Adversarial(ManualClassifier):
+    """The encoder forges what the head is to tell from noise."""
+
+    order, rates, steps_forger = 1, (1e-2, 1e-2), True
+
+    def training_step(self, batch, batch_idx):
+        for_forger, for_judge = self.optimizers()[:: self.order]  # here
+        forged = self.encoder(batch[0])
+        for_judge.zero_grad()
+        self.manual_backward(self.head(forged.detach()).exp().mean() + self.head(torch.rand(16, 16)).square().mean())
+        for_judge.step()
+        for_forger.zero_grad()
+        self.manual_backward(self.head(forged).square().mean())
+        if self.steps_forger:
+            for_forger.step()
+
+    def configure_optimizers(self):
+        return [
+            torch.optim.Adam(part.parameters(), rate) for part, rate in zip(self.children(), self.rates, strict=True)
+        ]
+
+
+def test_swapped_optimizers_are_named_where_they_are_unpacked():
+    finding = assert_stale(type("Swapped", (Adversarial,), {"order": -1})(), "swapped", ENCODER)
+    assert finding.location.line == marked_line(Adversarial)
+    assert watch(StaleWeights(), Adversarial()).findings == []
+
+
+@pytest.mark.parametrize("change", [{"rates": (0, 1e-2)}, {"steps_forger": False}], ids=str)
+def test_an_optimizer_whose_whole_network_never_moves_is_an_error(change):
+    assert assert_stale(type("Model", (Adversarial,), change)(), "", ENCODER, steps=150).severity == "error"
+
+
+@pytest.mark.parametrize("how", ["under a condition", "after an early return", "always"])
+def test_a_layer_whose_gradient_is_dropped_for_a_while_is_only_noted(how):
+    def cancel(layer, current_epoch):
+        if current_epoch >= 5:
+            return
+        layer.weight.grad = None
+
+    class Held(Classifier):
+        def on_after_backward(self):
+            if how == "under a condition" and self.global_step < 500:
+                self.head.weight.grad.zero_()
+            if how == "after an early return":
+                cancel(self.head, self.current_epoch)
+            if how == "always":
+                self.head.weight.grad = None
+
+    finding = only(watch(StaleWeights(), optimized_by(lambda p: torch.optim.SGD(p, lr=0.1), Held)).findings)
+    assert (finding.subjects, finding.severity) == (("head.weight",), "warning" if how == "always" else "info")
+
+
+@pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_epoch_end"])
+@pytest.mark.parametrize("how", ["put back", "drawn anew"])
+def test_weights_that_are_reset_between_epochs_are_found(hook, how):
+    def reset(self):
+        self.encoder.load_state_dict(saved) if how == "put back" else self.encoder[0].reset_parameters()
+
+    model = type("Model", (Classifier,), {hook: reset})()
+    saved = copy.deepcopy(model.encoder.state_dict())
+    finding = only(alerts(watch(StaleWeights(), model, steps=70, data=classification(rows=320))))
+    assert how in finding.message
+    assert "encoder.0.weight" in finding.subjects
+    assert set(finding.subjects) <= set(ENCODER)
+
+
+@pytest.mark.parametrize("recipe", ["normalised", "pruned", "rewound once", "averaged for validation"])
+def test_other_changes_between_epochs_are_no_fault(recipe):
+    class Model(Classifier):
+        @torch.no_grad()
+        def on_train_epoch_end(self):
+            weight = self.head.weight
+            if recipe == "normalised":
+                weight.copy_(nn.functional.normalize(weight))
+            if recipe == "pruned":
+                weight.mul_(weight.abs() > weight.abs().median())
+            if recipe == "rewound once" and self.current_epoch == 1:
+                self.head.reset_parameters()
+            if recipe == "averaged for validation":
+                self.kept = weight.clone()
+                weight.zero_()
+
+        @torch.no_grad()
+        def on_train_epoch_start(self):
+            self.head.weight.copy_(getattr(self, "kept", self.head.weight))
+
+    assert watch(StaleWeights(), Model(), steps=60, data=classification(rows=160)).findings == []

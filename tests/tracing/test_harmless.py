@@ -611,7 +611,7 @@ def test_two_threads_trace_at_once_and_a_third_is_unaffected():
                 meeting.wait()
             nn.Parameter(model(x))
             same = torch.equal(layer(x), expected)
-            line = locate_stack(origins.of(torch.optim.SGD(model.parameters()))).line  # here
+            line = locate_stack(origins.of(torch.optim.SGD(model.parameters())).stack).line  # here
         seen[name] = same, line, [value.name for value in watcher.trace.values].count("Parameter")
         for _ in range(3 - turns):
             meeting.wait()

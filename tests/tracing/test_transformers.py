@@ -6,7 +6,7 @@ import weakref
 import lightning as L
 import pytest
 import torch
-from kit import alerts, loader, marked_line, only, watch
+from kit import Classifier, alerts, loader, marked_line, only, watch
 
 from lightning_gradguard import GradGuard, explain
 
@@ -80,3 +80,16 @@ def test_a_traced_step_keeps_no_activation_alive():
         activations_alive(lambda module: watch(GradGuard(gradcheck=False), module, data=counting(), steps=1)) == plain
     )
     assert activations_alive(lambda module: explain(module, lambda: module.training_step(batch, 0))) == plain
+
+
+def test_a_librarys_schedule_is_blamed_on_the_line_that_calls_it_with_its_arguments():
+    class Scheduled(Classifier):
+        def configure_optimizers(self):
+            optimizer = torch.optim.Adam(self.parameters(), lr=1e-2)
+            schedule = transformers.get_linear_schedule_with_warmup(optimizer, 0, self.trainer.max_steps)  # here
+            return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+    finding = only(alerts(watch(GradGuard(), Scheduled())))
+    assert (finding.location.file, finding.location.line) == (__file__, marked_line(Scheduled))
+    assert finding.label.endswith("with num_training_steps=-1")
+    assert "get_linear_schedule_with_warmup" in finding.hint

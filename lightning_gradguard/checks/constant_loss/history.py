@@ -11,6 +11,7 @@ import numpy as np
 FLAT_AFTER = 120
 _START = 10
 _THIRD = FLAT_AFTER // 3
+_MANY_BATCHES = 8
 _SAME = 1e-6
 
 
@@ -20,9 +21,10 @@ class LossHistory:
 
     Attributes:
         total: How many finite values there have been.
-        count: In how many steps. Under accumulation, the mean of a step's values stands for them.
+        count: How many are kept in their place: one for a step, or two if it accumulates many batches.
         first: The first ten steps' values.
         recent: The latest.
+        halved: Whether the latest step gave two.
         repeats: How many of the latest are equal, to six digits.
         repeats_since: The step of the first of those.
         lowest: The lowest mean of ten consecutive values.
@@ -34,6 +36,7 @@ class LossHistory:
     count: int = 0
     first: list[float] = field(default_factory=list)
     recent: list[float] = field(default_factory=list)
+    halved: bool = False
     repeats: int = 0
     repeats_since: int = 0
     repeated: float = 0.0
@@ -52,7 +55,12 @@ class LossHistory:
             self.repeats += 1
             self.total += 1
             by_step.setdefault(step, []).append(value)
-        for value in (sum(group) / len(group) for group in by_step.values()):
+        parts: list[list[float]] = []
+        for group in by_step.values():
+            # So much data for each step shows a trend sooner, and each step takes long.
+            self.halved = len(group) >= _MANY_BATCHES
+            parts += [group[::2], group[1::2]] if self.halved else [group]
+        for value in map(_mean, parts):
             self.count += 1
             self.recent.append(value)
             if self.count <= _START:
@@ -63,6 +71,10 @@ class LossHistory:
         del self.recent[:-FLAT_AFTER]
         if self.count >= FLAT_AFTER and not self.learned:
             self.learned = _differ(self.first, self.recent[-_THIRD:], share=0.05, errors=2.5, always=0.15)
+
+    @property
+    def recent_steps(self) -> int:
+        return len(self.recent) // (1 + self.halved)
 
     @property
     def level(self) -> float:

@@ -34,7 +34,8 @@ _STEPS_BETWEEN_TRACES = 100
 class StuckLoss(Rule):
     """The loss has the same value on 50 batches in a row, or is flat within its noise for 120 steps.
 
-    Flatness alone is `info`. It is a warning with a second sign: the loss sits at chance (the logarithm of the class
+    Sixty steps do if each accumulates eight batches or more. Flatness alone is `info`, and the check passes only if the
+    loss beats a constant guess. It is a warning with a second sign: the loss sits at chance (the logarithm of the class
     count, the targets' variance, the margin), the outputs barely depend on the input, or the weights barely move.
 
     - **Usual causes:** labels that do not belong to the inputs; a column of predictions compared with a row of targets;
@@ -81,6 +82,8 @@ class StuckLoss(Rule):
         constant = None if moving else self._constant(losses)
         verdict = constant or self._flat(losses, optimizers, model)
         yield from filter(None, [verdict, self._too_early(losses, optimizers.step + 1)])
+        if isinstance(verdict, Symptom) and verdict.severity == "info" and not (self.known or Standing()).better:
+            yield Undecided(f"{_name(losses)} is flat, and was not seen to beat a constant guess")
         learning = history.count < FLAT_AFTER or (history.learned and not self._at_chance)
         if history.repeats >= _FEWEST_REPEATS or not learning:
             yield Unchanged()
@@ -150,7 +153,7 @@ class StuckLoss(Rule):
             return None
         if reason := _reason_to_decline(optimizers, history):
             return Undecided(reason)
-        flat = f"{_name(losses)} has stayed near {history.level:.4g} for {len(history.recent)} steps"
+        flat = f"{_name(losses)} has stayed near {history.level:.4g} for {history.recent_steps} steps"
         ratio = max(self.update_ratios, default=math.inf)
         creeping = ratio < _CREEPING and not known.better
         pace = f"barely move (by {ratio:.1g} of their size per step)" if ratio else "mostly do not move"
@@ -160,8 +163,8 @@ class StuckLoss(Rule):
         if history.falling and not (creeping or known.broadcast or known.at_margin):
             return None
         if not signs:
-            usual = "this is normal when fine-tuning a model that is already good, and for diffusion losses"
-            hint = usual if not losses.monitor else "compare it with what a constant prediction would score"
+            usual = "it beats a constant guess, so this is normal for diffusion losses and when fine-tuning"
+            hint = usual if known.better else "compare it with what a constant prediction would score"
             return self.info(flat, hint=hint, follows=("*",))
         rates = optimizers.rates
         crawling = [optimizer for optimizer, rate in rates if crawls(optimizer, rate)]
@@ -176,7 +179,8 @@ class StuckLoss(Rule):
             hint = "give predictions and targets the same shape, with `squeeze` or `unsqueeze`"
         else:
             place = at(known.stack, "the loss is computed here")
-            hint = "check that inputs and targets belong together, and try to overfit a single batch"
+            first = "that inputs and targets belong together" if known.chance else "the normalisation and the rate"
+            hint = f"check {first}, and try to overfit a single batch"
         return self.warning(f"{flat}, and {signs[0]}", notes=signs[1:], hint=hint, follows=("*",), **place)
 
     def _too_early(self, losses: Losses, steps: int) -> TooEarly | None:

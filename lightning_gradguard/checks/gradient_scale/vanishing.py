@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -22,11 +23,13 @@ from lightning_gradguard.signals import Symptom, Unchanged
 from lightning_gradguard.source.calls import calls_in
 from lightning_gradguard.tracing.paths import downstream_of, is_bypassed
 from lightning_gradguard.tracing.record import Trace
-from lightning_gradguard.tracing.scale import Shrinkage, shrinkage, upstream_of
+from lightning_gradguard.tracing.scale import Shrinkage, sees_batch, shrinkage, upstream_of
 
 _TINY = 1e-5
 _RECOVERED = 1e-3
 _SLOW = 1e-3
+_GROWING = 1e-4
+_GROWN = 100
 _PROGRESS = 0.95
 _FEWEST_DIGITS = 2.0
 _MAX_WALKS = 8
@@ -41,7 +44,8 @@ class Vanishing(Rule):
 
     - **Usual causes:** a deep stack of sigmoids; initial weights that are too small; a tiny factor on a branch.
     - **Fix:** add residual connections or normalisation, or use ReLU-like activations.
-    - **Ignore it** for a branch that is meant to start out nearly switched off.
+    - **Ignore it** for a branch that is meant to stay nearly switched off. One under a layer scale that is learning is
+      not reported, nor one whose gradient has grown a hundredfold while the loss falls.
 
     ```python
     class Broken(Base):
@@ -74,6 +78,7 @@ class Vanishing(Rule):
     tiny: Floats = per_parameter()
     tiny_since: Floats = per_parameter()
     next_look: Floats = per_parameter()
+    most_digits: Floats = per_parameter()
     once_real: Mask = per_parameter(bool)
     first_loss: float | None = None
 
@@ -94,12 +99,17 @@ class Vanishing(Rule):
         gradients.extend_streak(self.tiny, self.tiny_since, holds=tiny, breaks=sizes >= _TINY)
         self.once_real |= (sizes > _RECOVERED).any(axis=0)
         self.next_look[self.tiny == 0] = 0
+        digits = -np.log10(np.where(tiny, sizes, 1)).min(axis=0) if tiny.any() else 0
+        self.most_digits = np.maximum(self.most_digits, digits) * (self.tiny > 0)
         reported = parameters.mask(self.reported) & ~(sizes > _RECOVERED).all(axis=0)
         yield Unchanged(parameters.select(reported))
         suspects = (self.tiny >= np.maximum(self.patience / 2, self.next_look)) & ~reported & parameters.matrices
         if not suspects.any():
             return
-        slow, learning = suspects & _is_slow(gradients, updates), level < _PROGRESS * (self.first_loss or -math.inf)
+        learning = level < _PROGRESS * (self.first_loss or -math.inf)
+        # A branch that starts out nearly switched off opens as the network learns.
+        opening = learning & (np.nan_to_num(sizes).max(axis=0) > _GROWN * 10**-self.most_digits)
+        slow = suspects & _is_slow(gradients, updates) & ~opening
         rising = any(rate.rising and rate.since >= gradients.step - 1 for _, rate in optimizers.rates)
         excused, suspicion = rising or (learning and not slow.any()), Suspicion(deep=True)
         if not excused or suspicion in traces.answers:
@@ -109,7 +119,7 @@ class Vanishing(Rule):
             return
         self.next_look[due] = self.tiny[due] + _RETRY_AFTER
         trace = traces.of(suspicion)
-        found = None if trace is None else self._shrinkage(gradients, trace, due, slow)
+        found = None if trace is None else self._shrinkage(gradients, updates, trace, due, slow)
         # Without a trace, only the shape of the fault can tell: it reaches from the first layer on.
         first = np.flatnonzero(gradients.held & parameters.matrices)[:2]
         if found is not None or (trace is None and (slow & due)[first].all()):
@@ -117,16 +127,23 @@ class Vanishing(Rule):
             if guilty.any():
                 yield _linked(self._symptom(gradients, model, guilty, found), trace)
 
-    def _shrinkage(self, gradients: Gradients, trace: Trace, due: Mask, slow: Mask) -> Shrinkage | None:
+    def _shrinkage(
+        self, gradients: Gradients, updates: Updates, trace: Trace, due: Mask, slow: Mask
+    ) -> Shrinkage | None:
         smallest_first = sorted(np.flatnonzero(due).tolist(), key=lambda index: gradients.relative_sizes[-1, index])
         healthy = trace.mask(gradients.parameters.select(gradients.relative_sizes[-1] > _RECOVERED))
+        growing = (np.nan_to_num(updates.ratios) > _GROWING) & ~updates.decaying & ~gradients.parameters.matrices
+        scales = trace.mask(gradients.parameters.select(growing))
         for index in smallest_first[:_MAX_WALKS]:
             bit = trace.mask([gradients.parameters.names[index]])
             # The gradient gets past this layer another way, and the optimizer makes up for the layer's own.
-            if not slow[index] and upstream_of(trace, bit) & healthy:
+            if not slow[index] and (upstream_of(trace, bit) & healthy or not sees_batch(trace, bit)):
                 continue
-            found = shrinkage(trace, bit)
+            found = shrinkage(trace, bit, scales)
             if found is None or found.digits < _FEWEST_DIGITS:
+                continue
+            # A layer scale that is learning opens its branch by itself.
+            if gradients.relative_sizes[-1, index] * 10**found.scaled_digits >= _TINY and found.scaled_digits > 1:
                 continue
             # Attention starts out nearly uniform, and a layer that once learned may simply be done.
             sudden = slow[index] and not self.once_real[index] and not _is_attention(found)
@@ -185,7 +202,7 @@ def _line(model: Model, found: Shrinkage) -> Place:
     classes, name = model.classes, found.value.site.module
     if name and name in classes and found.value.site.callee.endswith("call_impl"):
         for owner, _ in reversed(names.owners(name)):
-            built = calls_in(classes.get(owner, object), classes[name].__name__)
+            built = calls_in(classes.get(owner, object), re.escape(classes[name].__name__))
             if len(built) == 1:
                 return {"location": built[0], "label": label}
     return at(found.value.site.stack, label)

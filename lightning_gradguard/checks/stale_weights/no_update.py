@@ -33,14 +33,17 @@ class NoUpdate(Stillness):
     | It is not registered | Use `nn.ModuleList`, `nn.ModuleDict` or `nn.Parameter` |
     | It is built anew on every step | Build it in `__init__` or `setup` |
     | The optimizer is never stepped, or another one is | Step the one from `self.optimizers()` |
+    | Two optimizers are swapped | Unpack them in the order of `configure_optimizers` |
+    | Your optimizer's `step` changes nothing | Update the parameters in place |
     | The gradient is cleared or clipped away | Move `zero_grad()`; check the clipping limit |
     | The learning rate is zero, stuck or has collapsed | Check the schedule's length and its `interval` |
-    | The update is lost to rounding | Keep weights in float32, or raise the rate |
+    | The update is lost to rounding, or below 1e-7 of the weights | Keep weights in float32, or raise the rate |
     | The scaler skips every step | Find the NaN, or use `bf16-mixed` |
     | The weights are overwritten | Remove the write that follows the step |
 
-    **Ignore it** for a part that is held back on purpose, though freezing it is cheaper. A schedule that decays to zero
-    as planned is `info`. Weights that are reset only once an epoch, or re-initialised at random, are not noticed.
+    It is an error if all that one optimizer holds has never moved. **Ignore it** for a part that is held back on
+    purpose, though freezing it is cheaper. A schedule that decays to zero as planned is `info`, and so is a layer whose
+    gradient is dropped until some epoch or step while the others learn.
 
     ```python
     class Broken(Base):

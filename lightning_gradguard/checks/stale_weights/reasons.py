@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_gradguard.checks.lines import Lines, at
+from lightning_gradguard.checks.lines import Lines, at, callee
 from lightning_gradguard.checks.rates import decayed_as_planned
 from lightning_gradguard.checks.stale_weights.stillness import Stillness
 from lightning_gradguard.evidence.gradients import Gradients
@@ -18,12 +18,14 @@ from lightning_gradguard.evidence.parameters import Mask
 from lightning_gradguard.evidence.updates import Updates
 from lightning_gradguard.findings import Severity
 from lightning_gradguard.signals import Symptom
+from lightning_gradguard.source.conditions import runs_for_a_while
 from lightning_gradguard.tracing.record import Trace
 
 _REAL_GRADIENT = 1e-3
 # By hand, gradients may well be accumulated over 128 batches.
 _LONGEST_ACCUMULATION = 138
 _FIRST_EPOCH = 100
+_RESOLUTION = {"bfloat16": 1e-2, "float16": 1e-3}
 
 
 class Reasons:
@@ -53,20 +55,29 @@ class Reasons:
         yield from self._skipped_by_scaler()
         for optimizer in self._optimizers:
             yield from self._never_stepped(optimizer)
+        for optimizer in self._optimizers:
+            yield from self._swapped(optimizer)
         yield from self._erased()
         for optimizer in self._optimizers:
             for indices, rate in optimizer.groups:
                 yield from self._without_rate(optimizer, self._mask(indices), rate)
         yield from self._overwritten()
+        for optimizer in self._optimizers:
+            yield from self._not_applied(optimizer)
         yield from self._rounded_away()
 
-    def _claim(self, mask: Mask, severity: Severity, reason: str, **details: Any) -> Iterator[Symptom]:
+    def _claim(
+        self, mask: Mask, severity: Severity, reason: str, may_pass: bool = False, **details: Any
+    ) -> Iterator[Symptom]:
+        """``may_pass`` says that the fault could yet end by itself, and so is never an error."""
         mask = mask & self._open
         if not mask.any():
             return
         self._open &= ~mask
         once_moved = self._counts.has_moved[mask].all() and (self._counts.waiting > 0)[mask].all()
-        notes = details.pop("notes", [])
+        notes, what = details.pop("notes", []), details.pop("what", "no update")
+        if severity == "warning" and not may_pass and self._is_whole_network(mask):
+            severity, details["contained"] = "error", False
         if once_moved:
             notes = [
                 *notes,
@@ -75,12 +86,22 @@ class Reasons:
         yield Symptom(
             code="stale-weights",
             severity=severity,
-            message=f"{{subjects}} {{gets|get}} a gradient but no update: {reason}",
+            message=f"{{subjects}} {{gets|get}} a gradient but {what}: {reason}",
             subjects=self._gradients.parameters.select(mask),
             notes=notes,
             cause=details.pop("cause", reason),
             **details,
         )
+
+    def _is_whole_network(self, mask: Mask) -> bool:
+        """Whether it is all that one optimizer is there to train, and has never moved."""
+        fed = (self._gradients.norms > 0).any(axis=0)
+        networks = [optimizer.members & fed for optimizer in self._optimizers]
+        return any(each.any() and mask[each].all() and not self._counts.has_moved[each].any() for each in networks)
+
+    def _name(self, optimizer: OptimizerState) -> str:
+        number = next(index for index, other in enumerate(self._optimizers) if other is optimizer)
+        return f"`{optimizer.name}`" + f" (optimizer {number})" * (len(self._optimizers) > 1)
 
     def _wait(self, mask: Mask, batches: float) -> bool:
         """Put off the verdict if the parameters have not yet stood still for this long."""
@@ -147,7 +168,7 @@ class Reasons:
         )
 
     def _never_stepped(self, optimizer: OptimizerState) -> Iterator[Symptom]:
-        idle = optimizer.members & self._open
+        idle = optimizer.members & self._open & (self._counts.waiting >= self._patience)
         for other in self._optimizers:
             if other.last_step is not None:
                 idle &= ~(other.members & (other.last_step > self._counts.waiting_since))
@@ -176,36 +197,59 @@ class Reasons:
         longest = _LONGEST_ACCUMULATION if piling_up else 3 * self._patience * others_step
         if not (self._model.manual and self._wait(idle, longest)):
             ever = optimizer.last_step is not None
-            name = f"`{optimizer.name}`"
-            if len(self._optimizers) > 1:
-                name += f" (optimizer {next(i for i, other in enumerate(self._optimizers) if other is optimizer)})"
             yield from self._claim(
                 idle,
                 "warning" if others_step or piling_up else "error",
-                f"{name} is {'no longer' if ever else 'never'} stepped",
+                f"{self._name(optimizer)} is {'no longer' if ever else 'never'} stepped",
                 hint="call `optimizer.step()` after the backward pass"
                 if self._model.manual
                 else "an override of `optimizer_step` must call `optimizer.step(closure=optimizer_closure)`",
+                may_pass=piling_up and not others_step,
                 **self._lines.missing_step(optimizer),
+            )
+
+    def _swapped(self, optimizer: OptimizerState) -> Iterator[Symptom]:
+        reached = self._lines.reached_before_step(optimizer)
+        others = [other for other in self._optimizers if (other.members & reached).any()]
+        if len(others) == 1 and not (optimizer.members & reached).any():
+            yield from self._claim(
+                optimizer.members & (self._counts.erased > 0),
+                "error",
+                "the optimizers are swapped",
+                notes=[
+                    f"{self._name(optimizer)} steps after the backward pass that is meant for {self._name(others[0])}"
+                ],
+                hint="after each backward pass, step the optimizer of the network that its loss is meant to train",
+                **self._lines.unpacking(optimizer),
             )
 
     def _erased(self) -> Iterator[Symptom]:
         erased, cleared = (self._counts.erased > 0), self._counts.applied == NO_GRADIENT
         # Dropping some layers' gradients is a known way to freeze them for a while.
         severity: Severity = "error" if not (self._updates.applied > 0).any() else "warning"
+        stack = self._lines.erasure(erased & self._open)
+        if severity == "warning" and runs_for_a_while(stack):
+            yield from self._claim(
+                erased & ~self._counts.fine,
+                "info",
+                "{it is|they are} held still for now",
+                hint="nothing, if that is meant: the other weights learn meanwhile",
+                contained=True,
+                **at(stack, "this drops the gradient, depending on the epoch or step"),
+            )
         yield from self._claim(
             erased & cleared,
             severity,
             "the gradient is cleared before the optimizer's step",
             hint="call `zero_grad()` before the backward pass or after the step, not between them",
-            **self._lines.erasure(erased & cleared & self._open, "the gradient is cleared here"),
+            **at(self._lines.erasure(erased & cleared & self._open), "the gradient is cleared here"),
         )
         yield from self._claim(
             erased,
             severity,
             "the gradient is zeroed or clipped to nothing before the optimizer's step",
             hint="check for a clipping limit of zero, and for `zero_grad()` between the backward pass and the step",
-            **self._lines.erasure(erased & self._open, "the gradient becomes zero here"),
+            **at(self._lines.erasure(erased & self._open), "the gradient becomes zero here"),
         )
 
     def _without_rate(self, optimizer: OptimizerState, group: Mask, rate: Rate) -> Iterator[Symptom]:
@@ -223,17 +267,26 @@ class Reasons:
                 else 'for a warm-up over steps, return the scheduler with `"interval": "step"`'
             )
         else:
-            hint = f"check the schedule of `{optimizer.scheduler}`" if optimizer.scheduler else "set a rate above zero"
+            name = callee(optimizer.scheduler_origin) or optimizer.scheduler
+            hint = f"check the arguments of `{name}`, above all its length" if name else "set a rate above zero"
         line = self._lines.rate(optimizer) if (group & self._open).any() else {}
         planned = decayed_as_planned(rate, self._model.planned_steps)
         if rate.value == 0:
-            others_train = any(other.value > 0 for state in self._optimizers for _, other in state.groups)
+            others_train = any(other.value > 0 for _, other in optimizer.groups)
+            others_train |= bool(optimizer.scheduler) and any(other.value > 0 for _, other in self._optimizers.rates)
             severity: Severity = "info" if others_train or planned else "warning"
             if rate.peak > 0:
                 notes.append(f"the rate went from {rate.recent[-2]:.3g} to zero at step {rate.since}")
             reason = "the learning rate is zero"
             yield from self._claim(
-                group, severity, reason, notes=notes, hint=hint, cause=f"zero rate, {severity}", **line
+                group,
+                severity,
+                reason,
+                notes=notes,
+                hint=hint,
+                cause=f"zero rate, {severity}",
+                may_pass=in_first_epoch,
+                **line,
             )
         elif rate.negligible_since is not None:
             reason = f"the learning rate has fallen from {rate.peak:.3g} to {rate.value:.3g}"
@@ -243,7 +296,9 @@ class Reasons:
             self._open &= ~group  # a warm-up may yet reach a rate that shows
         elif notes and rate.value < rate.configured / 100:
             reason = f"the learning rate is stuck at {rate.value:.3g} instead of {rate.configured:.3g}"
-            yield from self._claim(group, "warning", reason, notes=notes, hint=hint, cause="stuck rate", **line)
+            yield from self._claim(
+                group, "warning", reason, notes=notes, hint=hint, cause="stuck rate", may_pass=True, **line
+            )
 
     def _overwritten(self) -> Iterator[Symptom]:
         overwritten = (self._counts.update_ratio > 0) & self._updates.still
@@ -258,6 +313,25 @@ class Reasons:
             **self._lines.overwrite(self._open),
         )
 
+    def _not_applied(self, optimizer: OptimizerState) -> Iterator[Symptom]:
+        """Both a step along the gradient and one of the size of the rate would have shown."""
+        parameters, updates = self._gradients.parameters, self._updates
+        rates = np.zeros(len(parameters))
+        for indices, rate in optimizer.groups:
+            rates[list(indices)] = rate.value
+        resolution = np.array([_RESOLUTION.get(kind, 1e-7) for kind in parameters.dtypes])
+        shows = rates * np.minimum(1, parameters.per_element(updates.applied)) > 100 * resolution * updates.sizes
+        if (shows & self._open & ~self._counts.has_moved).any() and not (optimizer.members & updates.moved).any():
+            own = {"location": optimizer.step_defined_at, "label": "this leaves the weights as they are"}
+            yield from self._claim(
+                optimizer.members & ~self._counts.has_moved,
+                "warning",
+                f"the step of {self._name(optimizer)} does not change {{it|them}}",
+                notes=[f"at a learning rate of {rates.max():.3g}, the update would be large enough to show"],
+                hint="update each parameter in place, as `p.add_(update)` does; `p = p + update` changes nothing",
+                **(own if optimizer.step_defined_at else self._lines.optimizer(optimizer, "it is built here")),
+            )
+
     def _rounded_away(self) -> Iterator[Symptom]:
         # A gradient that is mere rounding noise is no reason to move, and weights that once moved have converged.
         real = np.nan_to_num(self._gradients.relative_sizes).max(axis=0) > _REAL_GRADIENT
@@ -267,10 +341,17 @@ class Reasons:
         kinds = np.array(self._gradients.parameters.dtypes)
         for kind in np.unique(kinds[stale]).tolist():
             half = kind in ("bfloat16", "float16")
+            chosen = stale & (kinds == kind)
+            pace = float(np.median(self._counts.update_ratio[chosen]))
+            creeps = not half and pace > 0
             yield from self._claim(
-                stale & (kinds == kind),
+                chosen,
                 "warning" if half or most else "info",
-                f"the update is lost to rounding in {kind}",
+                f"a step changes {{it|them}} by {pace:.0e} of {{its|their}} size"
+                if creeps
+                else f"the update is lost to rounding in {kind}",
+                what="next to no update" if creeps else "no update",
+                cause=f"the update is lost to rounding in {kind}",
                 hint="keep the weights in float32, as `bf16-mixed` and `16-mixed` do"
                 if half
                 else "raise the learning rate, and check the clipping limit and the scale of the loss",

@@ -15,6 +15,8 @@ from lightning_gradguard.evidence.updates import Updates
 
 _NOTHING = 1e-10
 _COARSE_SHARE = 0.15
+# A million such steps change a weight by a tenth.
+_CREEPING = 1e-7
 _HALVES = ("bfloat16", "float16")
 
 
@@ -27,7 +29,8 @@ class Stillness(Rule):
         has_moved, was_held, proven_still: They have moved; an optimizer has held them; a checksum shows no change.
         applied, update_ratio: From the last inspected optimizer step.
         erased, erased_batches: How many inspected steps in a row found the gradient gone, over how many batches.
-        coarse, fine: For how many batches only few elements in half precision have moved; many have.
+        coarse, fine: For how many batches the weights have only crept, or in half precision only a few of them
+            have moved; they have done better.
         replacements: In how many windows in a row the tensor was a new one.
     """
 
@@ -61,11 +64,18 @@ class Stillness(Rule):
         self.replacements = (self.replacements + 1) * (updates.replaced & parameters.registered)
         self._count_erased(gradients, updates, optimizers, fed)
         # In half precision, elements near zero keep moving while all the others round back.
-        self.fine |= updates.moved_share > _COARSE_SHARE
+        half = np.isin(parameters.dtypes, _HALVES)
+        self.fine |= np.where(half, updates.moved_share > _COARSE_SHARE, updates.ratios > _CREEPING)
         self.coarse *= ~self.fine
-        suspects = ~self.fine & (updates.moved_share >= 0) & fed.all(axis=0) & gradients.held & ~parameters.embeddings
+        suspects = (
+            ~self.fine
+            & (np.where(half, updates.moved_share, updates.ratios) >= 0)
+            & fed.all(axis=0)
+            & gradients.held
+            & ~parameters.embeddings
+        )
         if suspects.any() and not warming_up(optimizers):
-            self.coarse += gradients.batches * (suspects & np.isin(parameters.dtypes, _HALVES))
+            self.coarse += gradients.batches * suspects
         return np.asarray(fed.any(axis=0))
 
     def _fed(self, gradients: Gradients, model: Model) -> Mask:

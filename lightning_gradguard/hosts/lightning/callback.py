@@ -154,7 +154,7 @@ class EngineCallback(EitherCallback):
     ) -> None:
         if self._engine is not None:
             cast(TrainerHost, self._engine.host).axis.note_batch(trainer)
-            self._engine.end_batch(outputs)
+            self._engine.end_batch(outputs, trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches)
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
