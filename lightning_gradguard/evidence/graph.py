@@ -18,6 +18,9 @@ _UNSIGNED = 2**64
 _UNSHARDED = Gathered()
 _ADDING = frozenset({"Add", "Sub", "Rsub", "Stack", "Cat"})
 _SCALING = frozenset({"Mul", "Div", "Dot", "Mv"})
+_ROOTS = frozenset({"Sqrt", "Log", "Log1P", "Log2", "Log10"})
+_FLAT = frozenset({"Round", "Floor", "Ceil", "Trunc", "Sign", "RoundedDiv", "Bernoulli", "Normal", "Poisson"})
+_ROUNDED_DIVISIONS = ("DivBackward2", "DivBackward3")
 _LINEAR = frozenset({
     "Sum", "Mean", "Nansum", "Neg", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Clone", "ToCopy",
     "Expand", "Permute", "Transpose", "T", "Redistribute", "_ToTorchTensor", "_FromTorchTensor",
@@ -81,11 +84,35 @@ class LossGraph:
 
     @cached_property
     def terms(self) -> Terms:
-        members = {self.loss: _parts(self.loss)}
+        return self._terms(frozenset())
+
+    @cached_property
+    def terms_under_roots(self) -> Terms:
+        """Also of a single number of which a root or a logarithm is taken."""
+        return self._terms(_ROOTS)
+
+    @cached_property
+    def without_slope(self) -> set[Operation]:
+        """The operations from which every way to a leaf leads through one that passes on only zeros."""
+        flat = {operation for operation in self.operations if operation.name in _FLAT}
+        consumers: dict[Operation, list[Operation]] = {}
+        for operation in self.operations if flat else ():
+            for source in filter(None, operation.inputs):
+                consumers.setdefault(source, []).append(operation)
+        pending = list(flat)
+        for operation in pending:
+            for consumer in consumers.get(operation, ()):
+                if consumer not in flat and flat.issuperset(filter(None, consumer.inputs)):
+                    flat.add(consumer)
+                    pending.append(consumer)
+        return flat
+
+    def _terms(self, roots: frozenset[str]) -> Terms:
+        members = {self.loss: _parts(self.loss, roots)}
         pending = [self.loss]
         for operation in pending:
             fresh = [part for part in dict.fromkeys(members[operation]) if part not in members]
-            members.update((part, _parts(part)) for part in fresh)
+            members.update((part, _parts(part, roots)) for part in fresh)
             pending += fresh
         graded = [operation for operation, parts in members.items() if not parts]
         return Terms(graded, [operation for operation in members if operation.name in _ADDING])
@@ -140,9 +167,9 @@ def signed(number: int) -> int:
     return number - _UNSIGNED * (number >= _UNSIGNED // 2)
 
 
-def _parts(operation: Operation) -> list[Operation]:
+def _parts(operation: Operation, roots: frozenset[str]) -> list[Operation]:
     graded = [source for source in operation.inputs if source is not None]
-    scales = operation.name in _SCALING and len(graded) == 1
+    scales = (operation.name in _SCALING and len(graded) == 1) or (operation.name in roots and not operation.shape)
     return graded if scales or operation.name in _ADDING or operation.name in _LINEAR else []
 
 
@@ -160,7 +187,8 @@ def _operation(node: Any, names: Mapping[int, str], gathered: Gathered) -> Opera
     shape = _shape(node, 0)
     if (leaf := gathered.leaf_at(node)) is not None:
         return Operation("Parameter" if isinstance(leaf, nn.Parameter) else "Leaf", shape, [], names.get(id(leaf), ""))
-    name = _SUFFIX.sub("", type(node).__name__)
+    kind = type(node).__name__
+    name = "RoundedDiv" if kind in _ROUNDED_DIVISIONS else _SUFFIX.sub("", kind)
     return Operation(name, shape, dims=_dims(node, name))
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from lightning_gradguard.tracing.cause import Cause
 from lightning_gradguard.tracing.cuts import causes_of_cuts
 from lightning_gradguard.tracing.operations import COMPILED
+from lightning_gradguard.tracing.penalties import without_penalties
 from lightning_gradguard.tracing.record import BATCH, Trace
 from lightning_gradguard.tracing.unused import dropped_results, unused_parameters
 from lightning_gradguard.tracing.zeros import causes_of_zeros
@@ -50,6 +51,12 @@ def find_causes(trace: Trace, missing: int, tiny: int = 0) -> list[Cause]:
 
 def _causes(trace: Trace, missing: int, tiny: int) -> Iterator[Cause]:
     connected = reached(trace)
+    if missing & connected:
+        # The gradient of a penalty is zero where the weights are, which is not why they stay there.
+        data = without_penalties(trace)
+        for cause in causes_of_cuts(data, hidden) if (hidden := missing & connected & ~reached(data)) else ():
+            missing &= ~cause.parameters
+            yield cause
     if trace.deep and (missing | tiny) & connected:
         yield from causes_of_zeros(trace, (missing | tiny) & connected, missing)
     remaining = missing & ~connected

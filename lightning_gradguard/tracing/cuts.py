@@ -15,7 +15,7 @@ from lightning_gradguard.source.locate import locate_stack
 from lightning_gradguard.source.search import grad_mode_switch
 from lightning_gradguard.source.taint import may_flow
 from lightning_gradguard.tracing.cause import Cause, place
-from lightning_gradguard.tracing.operations import GRAPHLESS_GRAD
+from lightning_gradguard.tracing.operations import GRAPHLESS_GRAD, is_flat
 from lightning_gradguard.tracing.record import Trace, Value, ancestors
 
 _MAX_GUESSES = 200
@@ -206,6 +206,9 @@ def _describe(trace: Trace, cut: Cut) -> Cause:
     elif value.name in _BY_NAME:
         label, hint = _BY_NAME[value.name]
         hint = _LEAVING if cut.guessed and hint == _KEEP_ATTACHED else hint
+    elif is_flat(value):
+        label = f"`{value.name}` has no slope, so it passes on only zeros"
+        hint = "use a smooth stand-in, or a straight-through estimator: `x + (f(x) - x).detach()`"
     elif value.escaped:
         label, hint = "the value leaves autograd here", _LEAVING
     elif not value.smooth:

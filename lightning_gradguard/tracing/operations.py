@@ -8,6 +8,8 @@ from typing import Any
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
+from lightning_gradguard.tracing.record import Value
+
 ESCAPES = frozenset({"item", "tolist", "numpy", "array", "float()", "int()", "bool()", "index()", "complex()"})
 """Give a Python or numpy object."""
 DETACHES = frozenset(
@@ -39,6 +41,7 @@ _CONVERSIONS = frozenset({"__float__", "__int__", "__bool__", "__index__", "__co
 _ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "pow", "matmul", "and", "or", "xor", "mod", "floordiv")
 _OPERATORS = {f"__{side}{name}__": name for name in _ARITHMETIC for side in ("", "r")}
 _OPERATORS |= {f"__i{name}__": f"{name}_" for name in _ARITHMETIC} | {"__setitem__": "setitem_"}
+_FLAT = frozenset({"round", "floor", "ceil", "trunc", "fix", "sign", "bernoulli", "normal", "poisson"})
 _MAX_ITEMS = 4096
 
 
@@ -52,6 +55,13 @@ def name_of(function: Any) -> str:
     if name in _CONVERSIONS:
         return name.strip("_") + "()"
     return _OPERATORS.get(name) or name.strip("_")
+
+
+def is_flat(value: Value) -> bool:
+    """Whether its operation stays in the graph but always passes on zeros. A Function has a backward of its own."""
+    name = value.name.rstrip("_")
+    rounds = name == "div" and "rounding_mode" in (value.options or ())
+    return (name in _FLAT or rounds) and bool(value.real) and not value.site.function
 
 
 def tensors_of_batch(data: Any) -> list[Tensor]:

@@ -6,6 +6,7 @@ Many correct recipes stop the gradient in one use of a weight, so only these two
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from lightning_gradguard.tracing.cause import Cause
 from lightning_gradguard.tracing.causes import reached
@@ -20,7 +21,7 @@ def cuts_under_penalty(trace: Trace, trainable: int) -> Iterator[Cause]:
     wanted = trainable & reached(trace)
     for term in terms:
         wanted &= ~term.real
-    return _causes(trace, terms, wanted, trainable, _live(trace)) if wanted else iter(())
+    return _causes(trace, terms, wanted, trainable, _live(trace), decisions=True) if wanted else iter(())
 
 
 def cut_lookups(trace: Trace, trainable: int) -> Iterator[tuple[Cause, bool]]:
@@ -44,11 +45,20 @@ def cut_lookups(trace: Trace, trainable: int) -> Iterator[tuple[Cause, bool]]:
             yield cause, bool(cause.parameters & alive)
 
 
-def _causes(trace: Trace, starts: Sequence[Value], wanted: int, trainable: int, live: set[Value]) -> Iterator[Cause]:
+def _causes(
+    trace: Trace, starts: Sequence[Value], wanted: int, trainable: int, live: set[Value], decisions: bool = False
+) -> Iterator[Cause]:
+    """With ``decisions``, an ``argmax`` or a comparison counts for parameters that have no other way to the loss."""
     connected = reached(trace)
     cuts = [] if trace.opaque else find_cuts(trace, starts, wanted | (trainable & ~connected))
     copies = _copies(trace, live) if cuts else set()
-    cuts = [cut for cut in cuts if cut.smooth and not cut.value.unseen and cut.source not in copies]
+    deciding = -1 if decisions else 0
+    for cut in cuts:
+        deciding &= ~(cut.parameters * cut.smooth)
+    cuts = [cut if cut.smooth else replace(cut, parameters=cut.parameters & deciding) for cut in cuts]
+    cuts = [
+        cut for cut in cuts if cut.parameters and not cut.value.unseen and not (cut.smooth and cut.source in copies)
+    ]
     # A parameter that has no other gradient gets a finding of its own for this line.
     causes = blame(trace, cuts, [backward.loss for backward in trace.passes])
     return (cause for cause in causes if not cause.parameters & ~connected)

@@ -12,11 +12,16 @@ from lightning_gradguard.tracing.record import BATCH, Trace, Value, ancestors, f
 _ADDING = frozenset({"add", "add_", "sub", "sub_", "rsub", "stack", "cat"})
 _LINEAR = RESHAPES | {"sum", "mean", "nansum", "nanmean", "neg"}
 _SCALING = frozenset({"mul", "mul_", "div", "div_", "truediv", "truediv_"})
+_ROOTS = frozenset({"sqrt", "log", "log1p", "log2", "log10"})
 _WEIGHTING = frozenset({"dot", "inner", "matmul"})
 
 
 class Terms:
     """The addends of a loss, through sums, means and constant factors.
+
+    Args:
+        losses: The losses.
+        under_roots: Also take apart a single number of which a root or a logarithm is taken.
 
     Attributes:
         graded: The terms that have a gradient.
@@ -24,13 +29,14 @@ class Terms:
         sums: The additions.
     """
 
-    def __init__(self, *losses: Value) -> None:
+    def __init__(self, *losses: Value, under_roots: bool = False) -> None:
         self.graded: list[Value] = []
         self.constant: list[Value] = []
         self.sums: list[Value] = []
         pending, seen = list(dict.fromkeys(losses)), set(losses)
         for value in pending:
-            parts = parts_of(value)
+            is_root = under_roots and value.name in _ROOTS and value.real and not value.shape
+            parts = list(value.inputs) if is_root else parts_of(value)
             if not parts:
                 (self.graded if value.real else self.constant).append(value)
             elif value.name in _ADDING:
@@ -71,7 +77,7 @@ def _behind(value: Value, operations: frozenset[str]) -> Value:
 def detached_terms(trace: Trace, trainable: int) -> Iterator[Cause]:
     """A cause for each term that depends on trainable parameters but has no gradient."""
     for backward in trace.passes:
-        terms = Terms(backward.loss)
+        terms = Terms(backward.loss, under_roots=True)
         if not terms.graded:
             continue
         references = _references(terms)

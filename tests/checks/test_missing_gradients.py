@@ -228,6 +228,19 @@ def test_a_detached_term_that_is_added_after_a_warm_up_is_found():
     assert only(alerts(watch(MissingGradients(), Model(), steps=150))).code == "detached-loss-term"
 
 
+@pytest.mark.parametrize(
+    "total",
+    [lambda loss, weight: loss + weight.round().abs().mean(), lambda loss, weight: (loss + weight.data.norm()).log()],
+    ids=["rounded", "under a logarithm"],
+)
+def test_the_graph_gives_away_a_term_that_teaches_nothing(total):
+    class Model(Classifier):
+        def loss(self, batch):
+            return total(super().loss(batch), self.head.weight)
+
+    assert found(Model(), steps=5) == [("detached-loss-term", ("head.weight",))]
+
+
 def test_a_sign_that_no_trace_may_settle_is_no_all_clear(capsys):
     class Model(Classifier):
         def loss(self, batch):

@@ -709,6 +709,49 @@ def root_of_a_squared_gap_to_a_target(net, x, y):
     return loss + (h.mean() - logits.mean().detach()).square().sqrt()
 
 
+@detached
+def rounded_term(net, x, y):
+    h = net.body(x)
+    steps = (4 * h).round()  # here
+    return F.cross_entropy(net.head(h + (steps - h).detach()), y) + 0.1 * steps.abs().mean()
+
+
+@detached
+def term_of_a_division_that_rounds(net, x, y):
+    bins = torch.div(net.body.weight, 0.1, rounding_mode="floor")  # here
+    return F.cross_entropy(net.head(net.body(x)), y) + bins.var()
+
+
+@detached
+def term_under_a_root(net, x, y):
+    h = net.body(x)
+    penalty = h.detach().square().mean()  # here
+    return (F.cross_entropy(net.head(h), y) + penalty).sqrt()
+
+
+@correct
+def distance_to_the_nearest_integer(net, x, y):
+    h = net.body(x)
+    return F.cross_entropy(net.head(h), y) + (h - h.round()).abs().mean() + (h - h.floor()).mean()
+
+
+@correct
+def rounded_target_with_its_constant(net, x, y):
+    h = net.body(x)
+    target = h.round()
+    return F.cross_entropy(net.head(h), y) + (h.square() - 2 * h * target + target.square()).mean()
+
+
+@correct
+def rounding_with_a_backward_of_its_own(net, x, y):
+    class Round(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, value: value.round())
+        backward = staticmethod(lambda ctx, gradient: gradient)
+
+    h = net.body(x)
+    return F.cross_entropy(net.head(h), y) + Round.apply(h).square().mean()
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("case", detached)
 def test_a_term_without_a_gradient_is_blamed_where_it_loses_it(case):

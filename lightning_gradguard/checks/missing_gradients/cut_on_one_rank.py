@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 
 from lightning_gradguard.checks.missing_gradients import wording as say
 from lightning_gradguard.checks.sign_rule import SignRule
@@ -30,9 +31,8 @@ class CutOnOneRank(SignRule):
         hidden = trace.mask(_fed(gradients)) & ~reached(trace)
         for cause in causes_of_cuts(trace, hidden) if hidden and gradients.averaged else ():
             if cause.certain:
-                yield say.explained(
-                    cause, trace.names(cause.parameters), ["the other ranks still give them a gradient"]
-                )
+                notes = ["the other ranks still give them a gradient"]
+                yield replace(say.explained(cause, trace.names(cause.parameters), notes), contained=True)
 
 
 def _fed(gradients: Gradients) -> list[str]:

@@ -12,6 +12,7 @@ from lightning_gradguard.evidence.optimizers import Optimizers
 from lightning_gradguard.signals import Symptom
 from lightning_gradguard.source.search import starts_a_sum
 from lightning_gradguard.tracing.causes import reached
+from lightning_gradguard.tracing.flat_terms import flat_terms
 from lightning_gradguard.tracing.record import Trace, Value, ancestors
 from lightning_gradguard.tracing.terms import Terms, detached_terms
 
@@ -21,7 +22,8 @@ class DetachedTerm(SignRule):
 
     It changes the logged loss and nothing else.
 
-    - **Usual causes:** `.item()` or `float()` on a penalty; a sum over `p.data`; a metric used as a loss.
+    - **Usual causes:** `.item()` or `float()` on a penalty; a sum over `p.data`; `round` or `sign`; a metric
+      used as a loss.
     - **Fix:** keep the term a tensor with its graph.
     - **Ignore it** if the term is there only to make the logged number comparable.
 
@@ -43,10 +45,11 @@ class DetachedTerm(SignRule):
     suspected = "a loss term without a gradient"
 
     def sign(self, graph: LossGraph, gradients: Gradients, optimizers: Optimizers) -> Hashable:
-        """Addends without a graph."""
-        sums = [each for each in graph.terms.sums if not _is_divergence(each)]
-        constant = sum(each.inputs.count(None) for each in sums) + sum(t.name == "Leaf" for t in graph.terms.graded)
-        return constant and (constant, len(graph.terms.graded))
+        """Addends without a graph, or without a slope."""
+        terms = graph.terms_under_roots
+        constant = sum(each.inputs.count(None) for each in terms.sums if not _is_divergence(each))
+        constant += sum(term.name == "Leaf" or term in graph.without_slope for term in terms.graded)
+        return constant and (constant, len(terms.graded))
 
     def is_placeholder(self, trace: Trace) -> bool:
         """A zero that is added may stand for a term that begins later, unless a sum starts from it."""
@@ -58,8 +61,8 @@ class DetachedTerm(SignRule):
         return False
 
     def explain(self, trace: Trace, gradients: Gradients) -> Iterator[Symptom]:
-        connected = reached(trace)
-        for cause in detached_terms(trace, trace.mask(gradients.parameters.select(gradients.held))):
+        connected, trainable = reached(trace), trace.mask(gradients.parameters.select(gradients.held))
+        for cause in (*detached_terms(trace, trainable), *flat_terms(trace, trainable)):
             # A parameter that has no other gradient gets a finding of its own for this line.
             if not cause.parameters & ~connected:
                 yield say.detached_term(cause, trace.names(cause.parameters))

@@ -6,17 +6,16 @@ import re
 from collections.abc import Hashable, Iterator
 
 from lightning_gradguard.checks.missing_gradients import wording as say
+from lightning_gradguard.checks.missing_gradients.penalties import reached_by
 from lightning_gradguard.checks.sign_rule import SignRule
 from lightning_gradguard.engine.rule import setting
 from lightning_gradguard.evidence.gradients import Gradients
-from lightning_gradguard.evidence.graph import LossGraph, Operation, behind
+from lightning_gradguard.evidence.graph import LossGraph
 from lightning_gradguard.evidence.optimizers import Optimizers
 from lightning_gradguard.signals import Symptom
 from lightning_gradguard.tracing.record import Trace
 from lightning_gradguard.tracing.reuse import cut_lookups, cuts_under_penalty
 
-_ELEMENTWISE = re.compile("Mul|Div|Add|Sub|Pow|Where|Dot|Dist|Maximum|Minimum|.*Loss")
-_INDEXING = ("Embedding", "Index", "Gather", "Take")
 # A table of positions or queries is read without a lookup, and compiled code hides one.
 _READING = re.compile("Embedding.*|Slice|Select|Index.*|Unsqueeze|Expand|Repeat|Add|CompiledFunction")
 
@@ -37,8 +36,7 @@ class HiddenCut(SignRule):
         # With several optimizers, a part may be cut off on purpose while it is another's turn.
         if len(optimizers) > 1 or not graph.complete:
             return None
-        on_data = behind([term for term in graph.terms.graded if not _is_penalty(term)])
-        penalised = {each.parameter for each in graph.operations} - {each.parameter for each in on_data} - {""}
+        on_data, penalised = reached_by(graph)
         users: dict[str, set[str]] = {
             name: set() for name in gradients.parameters.select(gradients.parameters.embeddings)
         }
@@ -46,29 +44,13 @@ class HiddenCut(SignRule):
             for source in filter(None, operation.inputs):
                 users.get(source.parameter, set()).add(operation.name)
         unused = {name for name, by in users.items() if by and not any(map(_READING.fullmatch, by))}
-        return frozenset(penalised if on_data else ()) | unused
+        return frozenset(penalised - on_data) | unused
 
     def explain(self, trace: Trace, gradients: Gradients) -> Iterator[Symptom]:
         trainable, penalised = trace.mask(gradients.parameters.select(gradients.held)), 0
         for cause in cuts_under_penalty(trace, trainable):
             penalised |= cause.parameters
-            yield say.only_penalised(cause, trace.names(cause.parameters))
+            yield say.linked(say.only_penalised(cause, trace.names(cause.parameters)), cause, trace)
         for cause, others_alive in cut_lookups(trace, trainable):
             if cause.parameters & ~penalised:
-                yield say.cut_lookup(cause, trace.names(cause.parameters), others_alive)
-
-
-def _is_penalty(term: Operation) -> bool:
-    """Data enters a graph through indices, or as an operand without a gradient that is no mere factor or anchor."""
-    pending, seen = [term], {term}
-    for operation in pending:
-        graded = set(filter(None, operation.inputs))
-        if operation.name.startswith(_INDEXING) or operation.name == "Unread":
-            return False
-        if None in operation.inputs:
-            same_shape = operation.shape in {(), *(source.shape for source in graded)}
-            if not (same_shape and _ELEMENTWISE.fullmatch(operation.name)):
-                return False
-        pending += graded - seen
-        seen |= graded
-    return True
+                yield say.linked(say.cut_lookup(cause, trace.names(cause.parameters), others_alive), cause, trace)

@@ -20,7 +20,6 @@ from lightning_gradguard.evidence.updates import Updates
 from lightning_gradguard.signals import Symptom, Unchanged
 from lightning_gradguard.tracing.cause import Cause
 from lightning_gradguard.tracing.causes import cut_off, find_causes, reached
-from lightning_gradguard.tracing.paths import is_bypassed
 from lightning_gradguard.tracing.record import Trace
 
 TINY = 1e-4
@@ -95,7 +94,7 @@ class MissingRule(Rule):
             # Biases and gains may share a matrix's cause, but healthy ones are often noise.
             tiny = (self.faint >= TRACE_AHEAD * self.patience) & ~(missing | self.absent | reported) & noisy.any()
             bits = trace.mask(parameters.select(missing)), trace.mask(parameters.select(tiny))
-            unexplained = missing.copy()
+            unexplained, stuck = missing.copy(), trace.mask(parameters.select(self.missing >= _TRACED_AFTER))
             for cause in find_causes(trace, *bits):
                 caused = parameters.mask(trace.names(cause.parameters))
                 unexplained &= ~caused
@@ -104,7 +103,7 @@ class MissingRule(Rule):
                 passing = cause.kind == "zero weights" and traces.only and not cause.factor & bits[0]
                 if (caused & (missing | parameters.matrices)).any() and not passing:
                     symptoms = self._with_cause(gradients, optimizers, cause, caused)
-                    yield from (self._linked(symptom, cause, trace, parameters) for symptom in symptoms)
+                    yield from (say.linked(symptom, cause, trace, stuck) for symptom in symptoms)
             self.excused |= noisy
             missing = unexplained
         else:
@@ -203,12 +202,6 @@ class MissingRule(Rule):
             self.noise[caused] = self.missing[caused] < self.faint[caused]
             symptom = say.explained(cause, gradients.parameters.select(caused), self._onset(caused))
             yield say.no_longer_used(symptom) if cause.kind == "uncalled" and self.alive[caused].all() else symptom
-
-    def _linked(self, symptom: Symptom, cause: Cause, trace: Trace, parameters: Parameters) -> Symptom:
-        """Two faults may block the way to the loss together, but what has no part in the loss blocks nothing."""
-        others = 0 if cause.kind == "dropped" else trace.mask(parameters.select(self.missing >= _TRACED_AFTER))
-        contained = symptom.contained or is_bypassed(trace, cause.parameters | others)
-        return replace(symptom, contained=contained, via=trace.names(cause.factor))
 
     def _without_cause(self, gradients: Gradients, updates: Updates | None, missing: Mask) -> Iterator[Symptom]:
         if (ripe := missing & self._ripe).any():

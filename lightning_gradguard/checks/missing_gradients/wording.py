@@ -10,6 +10,8 @@ from lightning_gradguard.findings import Location, Severity
 from lightning_gradguard.signals import Symptom
 from lightning_gradguard.source.frames import origin_of
 from lightning_gradguard.tracing.cause import Cause
+from lightning_gradguard.tracing.paths import is_bypassed
+from lightning_gradguard.tracing.record import Trace
 
 NO_GRADIENT = "no-gradient"
 ZERO_GRADIENT = "zero-gradient"
@@ -45,6 +47,12 @@ def explained(
         contained=cause.kind == "uncalled",
         follows=("stale-weights",) if cause.kind == "zero weights" else (),
     )
+
+
+def linked(symptom: Symptom, cause: Cause, trace: Trace, stuck: int = 0) -> Symptom:
+    """It may block the way to the loss together with other stuck parameters, unless it has no part in the loss."""
+    contained = symptom.contained or is_bypassed(trace, cause.parameters | stuck * (cause.kind != "dropped"))
+    return replace(symptom, contained=contained, via=trace.names(cause.factor))
 
 
 def no_longer_used(symptom: Symptom) -> Symptom:
