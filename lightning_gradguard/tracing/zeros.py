@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from lightning_gradguard.source.builders import arguments_given, builder_of
 from lightning_gradguard.source.locate import locate_function
 from lightning_gradguard.tracing.cause import Cause, Kind, place
-from lightning_gradguard.tracing.record import BATCH, Node, Pass, Trace, Value
+from lightning_gradguard.tracing.record import BATCH, Node, Pass, Trace, Value, ancestors
 from lightning_gradguard.tracing.terms import Terms
 
 _NOISE = 1e4
@@ -21,6 +21,7 @@ _MAX_SHIFTS = 64
 _MAX_WAYS = 64
 _ATTENTION = re.compile("softmax|attention")
 _MASKING = re.compile("softmax|attention|^where|^masked_fill")
+_HINGES = re.compile("relu|clamp|clip|^max|margin|hinge")
 _FLATTENING = re.compile("norm|^(sigmoid|tanh)_?$")
 _PRODUCTS = re.compile(r"^(mul_?|linear|bilinear|matmul|b?mm|addmm|einsum|conv.*|dropout.*)$")
 _DEADENING = re.compile("relu|threshold|clamp|clip|^sub_?$")
@@ -244,13 +245,17 @@ def _describe(trace: Trace, search: _Search, drop: _Drop, exact: bool) -> Cause:
         node, certain = search.after_views(node), False
     value = node.value or drop.node.value
     assert value is not None
-    kind: Kind = "satisfied" if value in search.terms.graded else "zero" if exact else "noise"
+    met = _is_met_margin(value, search.terms)
+    kind: Kind = "satisfied" if met or value in search.terms.graded else "zero" if exact else "noise"
     location, notes, factor = None, [], 0
     stack = value.site.stack
     by_inputs = drop.how == "cancellation" or any(0 in source.shape for source in value.inputs)
     if value.unseen:
         label, certain = "the gradient becomes zero inside this call", False
         hint = "check the code that it runs, which is not traced"
+    elif met:
+        label = "every sample already meets this margin, so the term is zero"
+        hint = "check its sign and the order of its operands; if they are right, use a wider margin or harder samples"
     elif drop.how == "cancellation" and "norm" in value.name:
         label, hint = _reason(value.name)
     elif drop.how == "cancellation":
@@ -299,6 +304,15 @@ def _describe(trace: Trace, search: _Search, drop: _Drop, exact: bool) -> Cause:
         built=builder_of(value.site.module or "", trace.classes) if by_settings else None,
         **where,
     )
+
+
+def _is_met_margin(value: Value, terms: Terms) -> bool:
+    """A hinge that only terms of zero are made from, with no layer in between."""
+    if not _HINGES.search(value.name) or not value.flow & BATCH:
+        return False
+    made = [term for term in terms.graded if term.real & value.real and value in ancestors([term])]
+    layers = [each for each in ancestors(made) if each.applies_weights and each.index > value.index]
+    return bool(made) and all(term.largest == 0 for term in made) and value not in ancestors(layers)
 
 
 def _zero_factor(value: Value) -> Value | None:

@@ -158,6 +158,26 @@ def test_a_margin_loss_that_every_sample_satisfies_is_no_fault(steps):
     assert not model.head.weight.grad.any()
 
 
+class HardestSample(Classifier):
+    margin = 3.0
+
+    def loss(self, batch):
+        each = nn.functional.cross_entropy(self(batch[0]), batch[1], reduction="none")
+        return torch.relu(each - self.margin * (self.global_step > 2 or self.margin > 3)).max() + 1
+
+
+def test_so_is_one_beside_another_term():
+    model = HardestSample()
+    assert not alerts(watch(MissingGradients(patience=10), model, steps=45))
+    assert not model.head.weight.grad.any()
+
+
+def test_a_margin_that_is_met_from_the_start_is_named_as_such():
+    model = HardestSample()
+    model.margin = 9.0
+    assert "meets this margin" in only(alerts(watch(MissingGradients(patience=10), model, steps=12))).label
+
+
 def test_a_throwaway_model_on_the_meta_device_is_no_fault():
     class Model(Classifier):
         def loss(self, batch):
