@@ -27,7 +27,10 @@ trainer:
           # With none, custom Functions and their callers are probed, and the other submodules in turn.
           modules: []
           # Each is probed in the first batch that calls it, and then at this interval.
-          every_n_steps: 1000
+          # With null: 1000, and submodules that are not named take at most 0.1% of the time.
+          every_n_steps: null
+          # Check second derivatives. With null: where training takes them through a custom Function.
+          second_order: null
           # Also run torch.autograd.gradcheck itself, where the Jacobian fits the limits.
           exhaustive: false
           # A probe that takes longer is inconclusive.
@@ -54,8 +57,8 @@ trainer:
 
         # Reports a sample's output that depends on the other samples of its batch by mistake.
         batch_mixing:
-          # The interval, after two early rounds. From 1000 up it is stretched to cost at most 0.1% of the time.
-          every_n_steps: 1000
+          # The interval, after two early rounds. With null: 1000, stretched to cost at most 0.1% of the time.
+          every_n_steps: null
           # A test that takes longer is given up.
           max_seconds: 10.0
 

@@ -80,7 +80,7 @@ class Finding:
 
 @dataclass(frozen=True, kw_only=True)
 class ProbeResult:
-    """The outcome of comparing one backward with float64 finite differences.
+    """The outcome of comparing one backward with float64 finite differences. It is true only if it passed.
 
     Attributes:
         subject: The name of the module or function.
@@ -93,6 +93,9 @@ class ProbeResult:
     verdict: Verdict
     reason: str
     seconds: float
+
+    def __bool__(self) -> bool:
+        return self.verdict == "passed"
 
     def __str__(self) -> str:
         return f"`{self.subject}` {self.verdict}: {self.reason}"

@@ -62,6 +62,7 @@ class Observer:
         if readers.leftovers is not None:
             attempt("leftovers", readers.leftovers.begin_batch, self._cleanup)
         for task, reader in readers.rounds.items():
+            attempt(task, reader.next_batch)
             if turn := planner.take(task):
                 attempt(task, reader.begin_round, turn)
             if reader.watching:
@@ -205,8 +206,7 @@ class Observer:
     def _read_graph(self, loss: Tensor) -> None:
         readers = self._readers
         for task, reader in readers.rounds.items():
-            if reader.watching:
-                self._attempt(task, reader.note_loss, loss)
+            self._attempt(task, reader.note_loss, loss)
         if self._planner.reads_graph and readers.graphs is not None:
             self._attempt("graphs", readers.read_graph, loss, self._data)
 

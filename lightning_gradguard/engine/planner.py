@@ -24,7 +24,7 @@ _FOLLOW_UP = 6
 # Weights that start at zero hide a fault at first, and have moved by now.
 _SECOND_LOOK = 100
 _FIRST_GAP = 10
-_LONG_INTERVAL = 1000
+_ROUND_INTERVAL = 1000
 _MAX_SHARE = 0.001
 
 Task = Literal["graph", "unregistered", "curves", "probes", "mixing", "histograms"]
@@ -36,8 +36,7 @@ class Timing:
     Args:
         interval: In steps.
         batches: The early batches, counted from 0. With none, steps 0, 10, 20, 40 and so on.
-        budgeted: At a long interval, a full round waits until the last has taken at most a thousandth of the CPU time
-            since. Whoever sets a short one wants the rounds more than the speed.
+        budgeted: A full round waits until the last has taken at most a thousandth of the CPU time since.
 
     Attributes:
         seconds: The CPU time of the last full round.
@@ -45,7 +44,7 @@ class Timing:
 
     def __init__(self, interval: int, batches: Sequence[int] = (), budgeted: bool = False) -> None:
         self.seconds = self._began = 0.0
-        self._interval, self._doubles, self._budgeted = interval, not batches, budgeted and interval >= _LONG_INTERVAL
+        self._interval, self._doubles, self._budgeted = interval, not batches, budgeted
         self._batches = [*batches, math.inf]
         self._step = math.inf if batches else 0
         self._retry, self._retries = math.inf, 0
@@ -120,10 +119,12 @@ class Planner:
         }
         if probes := requests.probes:
             named = bool(probes.modules)
-            self.timings["probes"] = Timing(probes.every_n_steps, (0,) if named else (0, _SECOND_LOOK), not named)
+            early, budgeted = (0,) if named else (0, _SECOND_LOOK), not (named or probes.every_n_steps)
+            self.timings["probes"] = Timing(probes.every_n_steps or _ROUND_INTERVAL, early, budgeted)
         if requests.mixing:
+            interval = requests.mixing.every_n_steps
             # The first batch builds lazy layers and compiles helper functions, which should not meet a hook.
-            self.timings["mixing"] = Timing(requests.mixing.every_n_steps, (1, _SECOND_LOOK), budgeted=True)
+            self.timings["mixing"] = Timing(interval or _ROUND_INTERVAL, (1, _SECOND_LOOK), budgeted=not interval)
         if requests.histograms:
             self.timings["histograms"] = Timing(requests.histograms.every_n_steps)
         self._inquiries: dict[str, dict[Suspicion, _Inquiry]] = {}

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 from torchmetrics import Metric
 
@@ -14,10 +15,10 @@ from lightning_gradguard.evidence.model import modules_of
 from lightning_gradguard.evidence.rounds import RoundReader, Turn
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.capture import watchable
-from lightning_gradguard.probing.limits import Budget, NotPure, OverBudget
+from lightning_gradguard.probing.limits import Budget, Inconclusive, OverBudget
 from lightning_gradguard.probing.mixing.blame import Leak
-from lightning_gradguard.probing.mixing.outermost import outermost_calls
-from lightning_gradguard.probing.mixing.search import search
+from lightning_gradguard.probing.mixing.outermost import MAX_CALLS, outermost_calls
+from lightning_gradguard.probing.mixing.search import Unjudged, search
 from lightning_gradguard.probing.mixing.trials import fetched
 from lightning_gradguard.probing.sandbox import plain_autograd
 from lightning_gradguard.probing.watching import obstacle as why_calls_are_unseen
@@ -27,7 +28,7 @@ from lightning_gradguard.probing.watching import obstacle as why_calls_are_unsee
 class MixingSettings:
     """The arguments of ``BatchMixing``."""
 
-    every_n_steps: int
+    every_n_steps: int | None
     max_seconds: float
 
 
@@ -75,16 +76,32 @@ class MixingReader(RoundReader):
     def take(self, step: int) -> MixingTrials:
         calls, self._calls, self.watching = self._calls, {}, False
         budget, obstacle = Budget(self._options.max_seconds), self._obstacle
-        answers: list[tuple[str, Leak | None]] = []
+        answers: list[tuple[str, Leak | Unjudged | None]] = []
         with plain_autograd():
             for name, call in fetched(calls, budget).items():
                 try:
                     answers.extend(search(name, call, self._counts, budget))
-                except NotPure as refusal:
-                    self._impure[name] = f"`{name or 'forward'}` was not probed, since {refusal}"
                 except OverBudget as limit:
                     obstacle = str(limit)
+                except Inconclusive as refusal:
+                    self._impure[name] = f"`{name or 'forward'}` was not probed, since {refusal}"
         self.wants_retry = not self._impure.keys().isdisjoint(calls)
-        obstacle = obstacle or next(reversed(self._impure.values()), "")
-        obstacle = obstacle or "no copy of a module gave one output for each sample" * (not answers)
-        return MixingTrials([name for name, _ in answers], [leak for _, leak in answers if leak], obstacle)
+        judged = [name for name, answer in answers if not isinstance(answer, Unjudged)]
+        gaps = [
+            obstacle,
+            *(f"`{name}` was not probed, since it is a TorchScript module" for name in self._scripted()),
+            *reversed(self._impure.values()),
+            *(
+                f"`{name or 'forward'}` was not judged, since {gap.reason}"
+                for name, gap in answers
+                if isinstance(gap, Unjudged)
+            ),
+            f"only the first {MAX_CALLS} modules that the step calls were tried" * (len(calls) >= MAX_CALLS),
+            "no copy of a module gave one output for each sample" * (not judged),
+        ]
+        return MixingTrials(
+            judged, [leak for _, leak in answers if isinstance(leak, Leak)], next(filter(None, gaps), "")
+        )
+
+    def _scripted(self) -> list[str]:
+        return [name for name, each in modules_of(self._module).items() if isinstance(each, torch.jit.ScriptModule)]

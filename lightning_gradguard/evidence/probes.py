@@ -3,35 +3,36 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor, nn
-from torch.autograd import Function
 from torchmetrics import Metric
 
 from lightning_gradguard.common import names, settings
+from lightning_gradguard.evidence.function_survey import FunctionSurvey
 from lightning_gradguard.evidence.model import is_compiled, modules_of
 from lightning_gradguard.evidence.rounds import RoundReader, Turn
 from lightning_gradguard.findings import ProbeResult
 from lightning_gradguard.probing.api import investigate, result_of
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.capture import Capture, watchable
+from lightning_gradguard.probing.copying import tensors_in
 from lightning_gradguard.probing.functions import Uses
-from lightning_gradguard.probing.graph import functions_in
-from lightning_gradguard.probing.internals import belongs_to_torch
 from lightning_gradguard.probing.limits import Budget
+from lightning_gradguard.probing.reach import Reach, Returned
 from lightning_gradguard.probing.verdicts import Judgement
+from lightning_gradguard.probing.watching import obstacle as why_calls_are_unseen
 from lightning_gradguard.probing.watching import watching_functions
 from lightning_gradguard.source.frames import is_users_class, origin_of
 from lightning_gradguard.tracing.eager import eager
 from lightning_gradguard.tracing.operations import tensors_of_batch
 
-# A round's graphs are read for two batches and its calls awaited for a few more, since losses may alternate.
-_SURVEYED, _AWAITED = 2, 6
+# A round has this many batches to find a submodule that is called and has a gradient.
+_ROUND = 6
 _FOR_A_FUNCTION = "`probe()`, or call it from a submodule that is named in `GradCheck(modules=...)`"
 _SHARDED = "its weights are sharded across ranks"
 
@@ -41,7 +42,8 @@ class ProbeSettings:
     """The arguments of ``GradCheck``."""
 
     modules: Sequence[str]
-    every_n_steps: int
+    every_n_steps: int | None
+    second_order: bool | None
     exhaustive: bool
     max_seconds: float
     max_elements: int
@@ -56,11 +58,13 @@ class Probe:
         result: What the user is shown.
         judgement: All that is known.
         culprit: The name to blame if it failed.
+        required: The check cannot pass without a verdict on it.
     """
 
     result: ProbeResult
     judgement: Judgement
     culprit: str
+    required: bool = False
 
 
 @dataclass(frozen=True)
@@ -70,11 +74,13 @@ class Probes:
     Attributes:
         named: The user has chosen their modules.
         obstacle: Why there are none, or not all that there could be.
+        awaited: What is known to need a probe and has had none yet.
     """
 
     probes: Sequence[Probe] = ()
     named: bool = False
     obstacle: str = ""
+    awaited: str = ""
 
 
 @dataclass(frozen=True)
@@ -86,6 +92,8 @@ class _Target:
     call: Call | None
     max_elements: int
     obstacle: str = ""
+    required: bool = False
+    twice: bool = False
 
 
 class _ProbeReader(RoundReader):
@@ -93,6 +101,15 @@ class _ProbeReader(RoundReader):
         super().__init__(module, sharded)
         self._options = options
         self._batch_size: int | None = None
+        self._survey = FunctionSurvey(self._note_reach)
+
+    def _running(self) -> Iterable[Returned | None]:
+        """The outputs of the module calls that were captured in this batch."""
+        raise NotImplementedError
+
+    def _note_reach(self, reach: Reach) -> None:
+        for returned in filter(None, self._running()):
+            returned.note(reach)
 
     def _note_batch_size(self, data: Any) -> None:
         self._batch_size = next((tensor.size(0) for tensor in tensors_of_batch(data) if tensor.ndim), None)
@@ -102,8 +119,18 @@ class _ProbeReader(RoundReader):
         if target.call is None:
             judgement = Judgement("inconclusive", target.obstacle)
         else:
-            exhaustive, asked = self._options.exhaustive, bool(self._options.modules)
-            judgement = investigate(target.call, budget, self._batch_size, exhaustive=exhaustive, asked=asked)
+            options = self._options
+            judgement = investigate(
+                target.call,
+                budget,
+                self._batch_size,
+                exhaustive=options.exhaustive,
+                second_order=target.twice if options.second_order is None else options.second_order,
+                asked=bool(options.modules),
+            )
+        # A NaN that reaches a weight is found, with its line, where it happens.
+        if judgement.approximate or judgement.not_finite:
+            judgement = replace(judgement, verdict="inconclusive", deliberate=judgement.approximate)
         if judgement.impure:
             way = f'`GradCheck(modules="{target.module}")`' if target.module else _FOR_A_FUNCTION
             reason = f"not probed, since {judgement.reason}; to probe it all the same, use {way}"
@@ -117,7 +144,7 @@ class _ProbeReader(RoundReader):
         if target.max_elements != self._options.max_elements:
             judgement = replace(judgement, reason=judgement.reason.replace("`max_elements=", "`max_routine_elements="))
         result = result_of(target.subject, judgement, budget.seconds)
-        return Probe(result, judgement, judgement.module or target.module or target.subject)
+        return Probe(result, judgement, judgement.module or target.module or target.subject, target.required)
 
 
 class NamedProbeReader(_ProbeReader):
@@ -151,6 +178,7 @@ class NamedProbeReader(_ProbeReader):
         if self._retrying or is_compiled(self._module):
             cleanup.enter_context(eager())
         self._note_batch_size(data)
+        self._survey.watch(cleanup)
         modules = modules_of(self._module)
         self._captures = {
             name: cleanup.enter_context(Capture(modules[name], self._options.max_elements, self._batch_size))
@@ -158,8 +186,16 @@ class NamedProbeReader(_ProbeReader):
             if name in modules
         }
 
+    def note_loss(self, loss: Tensor) -> None:
+        if self.watching:
+            self._survey.note_loss(loss)
+
+    def _running(self) -> Iterable[Returned | None]:
+        return (capture.returned for capture in self._captures.values())
+
     def take(self, step: int) -> Probes:
-        probes = [self._probe(target) for target in self._targets(step)]
+        twice = bool(self._survey.twice)
+        probes = [self._probe(replace(target, required=True, twice=twice)) for target in self._targets(step)]
         self.watching, self.wants_retry = False, bool(self._pending)
         return Probes(probes, named=True)
 
@@ -177,61 +213,66 @@ class NamedProbeReader(_ProbeReader):
             if self._sharded and any(True for _ in modules_of(self._module)[name].parameters()):
                 yield _Target(name, name, None, limit, _SHARDED)
             else:
-                yield _Target(name, name, capture.call, limit, capture.obstacle)
+                yield _Target(name, name, _as_used(capture.call, capture.returned), limit, capture.obstacle)
 
 
 class DefaultProbeReader(_ProbeReader):
     """In each round, the custom Functions in the graph with the modules that call them, and one other submodule.
 
-    A reduced round probes only Functions that are new.
+    A reduced round probes only Functions that are new. So do the batches after a step in which one first shows.
     """
 
     def __init__(self, module: nn.Module, sharded: bool, options: ProbeSettings) -> None:
         super().__init__(module, sharded, options)
         self._routine_limit = min(options.max_elements, options.max_routine_elements)
         self._obstacle = ""
-        self._age = _AWAITED
+        self._age = _ROUND
         self._turn = 0
         self._done: set[str] = set()
         self._impure: set[str] = set()
         self._culprits: dict[str, str] = {}
-        self._met: list[type[Function]] = []
-        self._seen: set[type[Function]] = set()
-        self._ever_seen: set[str] = set()
-        self._awaited: list[type[Function]] = []
         self._uses: Uses | None = None
         self._in_turn: tuple[str, Capture] | None = None
         self._skipped: list[_Target] = []
-        self._crowded = self._full = self._wants_module = False
+        self._crowded = self._compiled = self._wants_module = self._begins = self._began_last_batch = False
+
+    def next_batch(self) -> None:
+        self._survey.next_batch()
 
     def begin_round(self, turn: Turn) -> None:
-        if self._age < _SURVEYED:
-            return
-        self._obstacle, self.watching = self._why_not_watchable(), True
-        self._age = _AWAITED if is_compiled(self._module) else 0
-        self._seen, self._awaited = set(), []
-        self._full = self._wants_module = turn is Turn.FULL
-        if self._full:
+        self._obstacle, self.watching, self._compiled = self._why_not_watchable(), True, is_compiled(self._module)
+        # A round's first batch is only read, unless the one before has just done that.
+        self._age = _ROUND if self._compiled else int(self._began_last_batch)
+        self._begins, self._wants_module = True, turn is Turn.FULL
+        self._survey.begin_round(turn is Turn.FULL)
+        if turn is Turn.FULL:
             self._done, self._crowded = self._done if self._crowded else set(), False
 
     def begin_batch(self, data: Any, cleanup: ExitStack) -> None:
         self._uses = self._in_turn = None
-        if self._age >= _AWAITED:
+        if self._compiled:
             return
         self._note_batch_size(data)
-        if self._awaited:
+        if functions := self._survey.awaited():
             limits = self._options.max_elements, self._routine_limit
             self._uses = Uses(modules_of(self._module), self._done | self._impure, *limits, self._batch_size)
-            cleanup.enter_context(watching_functions(self._awaited, self._uses.note))
-        if self._age and self._wants_module and not self._sharded:
+            cleanup.enter_context(watching_functions(functions, self._uses.note))
+        if 0 < self._age < _ROUND and self._wants_module and not self._sharded:
             self._take_turn(cleanup)
+        if self._age == 1 or self._in_turn or self._survey.is_waiting:
+            self._survey.watch(cleanup)
 
     def note_loss(self, loss: Tensor) -> None:
-        if self._age < _SURVEYED:
-            self._met += functions_in(loss)
+        if not self._compiled:
+            self._survey.note_loss(loss)
+            self.watching |= self._survey.is_waiting
+
+    def _running(self) -> Iterable[Returned | None]:
+        yield from (use.returned for use in (self._uses.found.values() if self._uses else ()))
+        yield self._in_turn[1].returned if self._in_turn else None
 
     def take(self, step: int) -> Probes:
-        self._survey()
+        asks_more = self._survey.end_batch(self._uses.called if self._uses else ())
         targets, self._skipped = self._skipped, []
         probes: dict[str, Probe] = {}
         for target in (*targets, *self._function_targets(), *self._module_targets()):
@@ -245,29 +286,21 @@ class DefaultProbeReader(_ProbeReader):
                     self._culprits.pop(target.subject, None)
         if self._in_turn is not None and self._in_turn[0] in self._impure:  # the next one takes its place
             self._turn, self._wants_module = self._turn - 1, True
+        if asks_more:
+            self._done.clear()
         self._in_turn = None
         self._age += 1
-        self.watching = self._age < _AWAITED
+        self._began_last_batch, self._begins = self._begins, False
+        self.watching = self._age < _ROUND or (self._survey.is_waiting and not self._compiled)
         too_soon = "probes begin in the second batch" * (self._age == 1)
-        return Probes(list(probes.values()), obstacle=self._obstacle or too_soon)
+        awaited = "" if too_soon else why_calls_are_unseen() or self._survey.unprobed
+        return Probes(list(probes.values()), obstacle=self._obstacle or too_soon, awaited=awaited)
 
     def _surrounds_a_culprit(self, target: _Target) -> bool:
         """Such a module would only fail again, after comparing each of its weights."""
         others = (culprit for subject, culprit in self._culprits.items() if subject != target.subject)
         is_module = target.call is not None and target.call.function is None
         return is_module and any(names.is_within(culprit, target.module) for culprit in others)
-
-    def _survey(self) -> None:
-        met, self._met = self._met, []
-        for function in met:
-            if function in self._seen or belongs_to_torch(function):
-                continue
-            self._seen.add(function)
-            known_as = f"{function.__module__}.{function.__qualname__}"
-            if known_as in self._ever_seen and not self._full:
-                continue
-            self._ever_seen.add(known_as)
-            self._awaited.append(function)
 
     def _take_turn(self, cleanup: ExitStack) -> None:
         modules = watchable(modules_of(self._module))
@@ -288,20 +321,31 @@ class DefaultProbeReader(_ProbeReader):
         uses, self._uses = self._uses, None
         if uses is None:
             return
-        self._awaited = [function for function in self._awaited if function not in uses.called]
         self._done.update(uses.found)
         self._crowded |= uses.crowded
         for use in uses.found.values():
-            yield _Target(use.subject, use.module, use.call, self._options.max_elements, use.obstacle)
+            call = use.call and replace(use.call, unused=self._survey.unused.get(use.key, frozenset()))
+            limit, twice = self._options.max_elements, use.key in self._survey.twice
+            yield _Target(use.subject, use.module, call, limit, use.obstacle, required=True, twice=twice)
             if use.caller is not None and not self._sharded:
-                yield _Target(use.module, use.module, use.caller, self._routine_limit)
+                yield _Target(use.module, use.module, _as_used(use.caller, use.returned), self._routine_limit)
 
     def _module_targets(self) -> Iterator[_Target]:
         if self._in_turn is not None:
             name, capture = self._in_turn
-            if capture.call is not None or capture.obstacle:
+            call = _as_used(capture.call, capture.returned)
+            if capture.obstacle or (call is not None and _has_gradient(call)):
                 self._wants_module = False
-                yield _Target(name, name, capture.call, self._routine_limit, capture.obstacle)
+                yield _Target(name, name, call, self._routine_limit, capture.obstacle)
+
+
+def _as_used(call: Call | None, returned: Returned | None) -> Call | None:
+    return call if call is None or returned is None else replace(call, unused=returned.unused)
+
+
+def _has_gradient(call: Call) -> bool:
+    weights = call.target.parameters() if isinstance(call.target, nn.Module) else ()
+    return any(tensor.requires_grad for tensor in (*weights, *tensors_in((call.args, call.kwargs))))
 
 
 def _in_order(modules: dict[str, nn.Module], max_elements: int) -> list[str]:
@@ -312,7 +356,8 @@ def _in_order(modules: dict[str, nn.Module], max_elements: int) -> list[str]:
         if name and not isinstance(module, Metric):
             kind = type(module)
             padded = any(getattr(part, "padding_idx", None) is not None for part in module.modules())
-            ranks[name] = padded or _weights(module) > max_elements, not is_users_class(kind), kind in kinds
+            frozen = {weight.requires_grad for weight in module.parameters()} == {False}
+            ranks[name] = padded or frozen or _weights(module) > max_elements, not is_users_class(kind), kind in kinds
             kinds.add(kind)
     return sorted(ranks, key=ranks.__getitem__)
 

@@ -30,6 +30,9 @@ class RoundReader:
         self.watching = self.wants_retry = False
         self._module, self._sharded = module, sharded
 
+    def next_batch(self) -> None:
+        """Called for every batch that is read, also between rounds."""
+
     def begin_round(self, turn: Turn) -> None:
         raise NotImplementedError
 
@@ -38,7 +41,7 @@ class RoundReader:
         raise NotImplementedError
 
     def note_loss(self, loss: Tensor) -> None:
-        """Called with the loss of each backward pass."""
+        """Called with the loss of each backward pass, also between rounds. It may start ``watching``."""
 
     def take(self, step: int) -> object:
         """Run the copies, and return the evidence. No signal handler runs meanwhile."""

@@ -21,13 +21,21 @@ class Call:
     """``target(*args, **kwargs)``, not yet made.
 
     Attributes:
-        may_attach_inputs: If nothing requires a gradient, check the floating-point inputs that can get one.
+        may_attach_inputs: Its plain floating-point inputs may be ones that get a gradient elsewhere.
+        attached: The descriptions of the plain inputs that are checked.
+        unused: The outputs that are left out, since no loss depends on them.
+        second_order: Its gradient takes the place of its output.
+        narrow: It runs in float32.
     """
 
     target: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     may_attach_inputs: bool = False
+    attached: frozenset[str] = frozenset()
+    unused: frozenset[Path] = frozenset()
+    second_order: bool = False
+    narrow: bool = False
 
     @property
     def function(self) -> type[Function] | None:

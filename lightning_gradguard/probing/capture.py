@@ -14,6 +14,7 @@ from lightning_gradguard.probing import internals, watching
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.copying import tensors_in
 from lightning_gradguard.probing.limits import Budget, Inconclusive, reason_for
+from lightning_gradguard.probing.reach import Returned
 from lightning_gradguard.probing.shrinking import smaller_calls
 
 
@@ -22,11 +23,13 @@ class Capture:
 
     Attributes:
         call: What was captured, if anything.
+        returned: What that call returned.
         obstacle: Why a call could not be kept; empty if none was seen.
     """
 
     def __init__(self, module: nn.Module, max_elements: int, batch_size: int | None = None) -> None:
         self.call: Call | None = None
+        self.returned: Returned | None = None
         self.obstacle = ""
         self._watching = watching.watching_modules([module], self._keep)
         self._max_elements = max_elements
@@ -41,12 +44,13 @@ class Capture:
     def __exit__(self, *_: object) -> None:
         self._watching.__exit__(None, None, None)
 
-    def _keep(self, call: Call, _: FrameType) -> None:
+    def _keep(self, call: Call, frame: FrameType) -> None:
         if self._settled or (self.call and not torch.is_grad_enabled()):
             return
         self._settled = torch.is_grad_enabled()
         try:
             self.call = keep(call, self._max_elements, self._batch_size)
+            self.returned = Returned(frame)
         except (Inconclusive, *OWN_ERRORS) as error:
             self.obstacle = reason_for(error)
 

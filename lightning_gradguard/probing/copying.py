@@ -273,10 +273,15 @@ def attributes_of(value: object) -> dict[str, Any]:
 
 def tensors_in(value: Any) -> list[Tensor]:
     """The distinct tensors anywhere inside some data, in a repeatable order."""
-    found: list[Tensor] = []
+    return [tensor for _, tensor in paths_in(value)]
+
+
+def paths_in(value: Any) -> list[tuple[Path, Tensor]]:
+    """The same, each with the first path that leads to it."""
+    found: list[tuple[Path, Tensor]] = []
 
     def collect(tensor: Tensor, path: Path) -> Tensor:
-        found.append(tensor)
+        found.append((path, tensor))
         return tensor
 
     DataCopier(collect).copy(value)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_gradguard.probing.calls import Call
-from lightning_gradguard.probing.differences import Comparison
+from lightning_gradguard.probing.differences import Comparison, unmasked
 from lightning_gradguard.probing.experiment import Experiment, Offsets
 from lightning_gradguard.probing.limits import Budget, OverBudget
 from lightning_gradguard.probing.precision import fits_float32, wide_copy
@@ -53,7 +53,7 @@ def confirmed(judgement: Judgement, call: Call, budget: Budget) -> Judgement:
 def _passes(experiment: Experiment, origin: Offsets, jitter: Offsets) -> bool:
     variables = experiment.variables
     output = experiment.output(jitter)
-    finite = output.isfinite()  # masks of -inf take no part
+    finite = unmasked(output)
 
     class Copy(torch.autograd.Function):
         """The experiment as a function of its offsets; each evaluation still gets a fresh copy."""
@@ -70,7 +70,7 @@ def _passes(experiment: Experiment, origin: Offsets, jitter: Offsets) -> bool:
                 gradients = experiment.derivative(origin, lambda _: cotangent * finite).gradients
             return tuple(gradients.get(variable) for variable in variables)
 
-    narrow = fits_float32(output[finite])
+    narrow = experiment.call.narrow or fits_float32(output[finite])
     step, rounding = (
         (_NARROW_STEP, torch.finfo(torch.float32).eps) if narrow else (_STEP, torch.finfo(torch.float64).eps)
     )

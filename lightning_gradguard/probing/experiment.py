@@ -14,10 +14,12 @@ from torch import Tensor, nn
 from lightning_gradguard.probing import internals
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.confinement import copier_for
-from lightning_gradguard.probing.copying import Path, tensors_in
+from lightning_gradguard.probing.copying import Path, paths_in
 from lightning_gradguard.probing.graph import Graph, survey
 from lightning_gradguard.probing.limits import Budget, Inconclusive
-from lightning_gradguard.probing.precision import wide_copy
+from lightning_gradguard.probing.precision import narrowed, wide_copy, widened
+from lightning_gradguard.probing.randomness import private_generator
+from lightning_gradguard.probing.reach import Reach, reach_of
 from lightning_gradguard.probing.sandbox import sandbox
 
 Offsets = Mapping["Variable", Tensor]
@@ -55,7 +57,12 @@ class Derivative:
 
 
 class Experiment:
-    """Evaluates a call on a fresh float64 copy each time, so that no evaluation sees the state left by another."""
+    """Evaluates a call on a fresh float64 copy each time, so that no evaluation sees the state left by another.
+
+    Attributes:
+        variables: What is checked.
+        plain: The floating-point inputs that require no gradient.
+    """
 
     def __init__(self, call: Call, budget: Budget, surroundings: Surroundings = nullcontext) -> None:
         self.call = call
@@ -63,13 +70,8 @@ class Experiment:
         self._surroundings = surroundings
         self._argument_names = call.argument_names()
         self._variable_of: dict[int, tuple[Tensor, Variable]] = {}
-        self.variables, detached_inputs = self._find_variables()
-        if not self.variables and call.may_attach_inputs and detached_inputs:
-            # Nobody asked for these gradients, so a backward that leaves one out, as for a label, is right to.
-            self.variables = detached_inputs
-            self.variables = list(self.derivative({}, torch.ones_like).gradients)
-        if not self.variables:
-            raise Inconclusive("none of its inputs and parameters requires a gradient")
+        required, self.plain = self._find_variables()
+        self.variables = [variable for variable in self.plain if variable.description in call.attached] + required
 
     def within(self, surroundings: Surroundings) -> Experiment:
         """The same experiment, over the same variables, with a context around every forward."""
@@ -82,13 +84,17 @@ class Experiment:
         with self._forward(offsets) as (output, _):
             return output.detach()
 
+    def reach(self, offsets: Offsets) -> Reach:
+        with self._forward(offsets) as (output, _):
+            return reach_of([output])
+
     def derivative(self, offsets: Offsets, choose_cotangent: Callable[[Tensor], Tensor]) -> Derivative:
         with self._forward(offsets) as (output, leaves):
             graph = survey(output)
             rewritten = tuple(
                 variable
                 for variable, leaf in leaves.items()
-                if isinstance(leaf, nn.Parameter) and not torch.equal(leaf, _moved(variable, offsets))
+                if isinstance(leaf, nn.Parameter) and not torch.equal(leaf, _moved(variable, offsets).to(leaf.dtype))
             )
             cotangent = choose_cotangent(output.detach())
             # A backward may change the gradient that it is given.
@@ -97,12 +103,14 @@ class Experiment:
             for (variable, leaf), returned in zip(leaves.items(), found, strict=True):
                 # A backward that recomputes its forward, as checkpointing does, writes to `.grad` itself.
                 if shares := [share.detach().to_dense() for share in (returned, leaf.grad) if share is not None]:
-                    gradients[variable] = sum(shares[1:], shares[0].clone())
+                    gradients[variable] = wide_copy(sum(shares[1:], shares[0]))
         return Derivative(output.detach(), cotangent, gradients, graph, rewritten)
 
     @contextmanager
     def _forward(self, offsets: Offsets) -> Iterator[tuple[Tensor, dict[Variable, Tensor]]]:
-        checked = set(self.variables)
+        if not self.variables:
+            raise Inconclusive("none of its inputs and parameters requires a gradient")
+        checked, narrow = set(self.variables), self.call.narrow
         leaves: dict[Variable, Tensor] = {}
         elements = 0
 
@@ -112,6 +120,8 @@ class Experiment:
             _, variable = self._variable_of.get(id(tensor), (None, None))
             variable = variable if variable in checked else None
             twin = wide_copy(self.budget.on_cpu(tensor)) if variable is None else _moved(variable, offsets)
+            if narrow and tensor.dtype not in (torch.float64, torch.complex128):
+                twin = narrowed(twin)
             if isinstance(tensor, nn.Parameter):
                 twin = nn.Parameter(twin, requires_grad=False)
             if variable is not None:
@@ -120,11 +130,12 @@ class Experiment:
                     twin = twin.clone()  # a forward may work in place on its input, but not on a leaf
             return twin
 
-        with closing(copier_for(convert, self.budget)) as copier, sandbox(self.budget):
+        with closing(copier_for(convert, self.budget)) as copier, sandbox(self.budget, widen=not narrow):
             target, args, kwargs = copier.copy((self.call.target, self.call.args, self.call.kwargs))
             with self._surroundings(target):
                 result = target(*args, **kwargs)
-            yield _flat(result), leaves
+            output = _flat(_outputs(result, self.call.unused))
+            yield _gradient(output, list(leaves.values())) if self.call.second_order else output, leaves
 
     def _find_variables(self) -> tuple[list[Variable], list[Variable]]:
         """Those that require a gradient, and the other floating-point inputs."""
@@ -168,11 +179,25 @@ def _moved(variable: Variable, offsets: Offsets) -> Tensor:
     return values.add_(offsets[variable]) if variable in offsets else values
 
 
-def _flat(result: Any) -> Tensor:
-    found = tensors_in(result)
+def _outputs(result: Any, unused: frozenset[Path]) -> list[Tensor]:
+    found = [tensor for path, tensor in paths_in(result) if path not in unused]
     outputs = [tensor for tensor in found if tensor.grad_fn is not None] or [t for t in found if t.requires_grad]
     if not outputs:
-        raise Inconclusive("it returns no tensor that requires a gradient")
-    dense = [tensor.to_dense().resolve_conj() for tensor in outputs]
+        raise Inconclusive("it returns no tensor that requires a gradient" + " and that the loss uses" * bool(unused))
+    return outputs
+
+
+def _flat(tensors: list[Tensor]) -> Tensor:
+    dense = [widened(tensor.to_dense().resolve_conj()) for tensor in tensors]
     real = [torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in dense]
     return torch.cat([tensor.reshape(-1) for tensor in real])
+
+
+def _gradient(output: Tensor, leaves: list[Tensor]) -> Tensor:
+    """That of a curved loss, since a second backward also goes through the gradient that the first was given."""
+    slope, curve = torch.randn(2, len(output), dtype=output.dtype, device="cpu", generator=private_generator())
+    finite = output.isfinite()
+    cotangent = (slope + curve * output.where(finite, 0.0).tanh()) * finite
+    gradients = torch.autograd.grad(output, leaves, cotangent, create_graph=True, materialize_grads=True)
+    # This zero keeps the forward in the graph, even if its backward builds none.
+    return _flat(list(gradients)) + output.where(torch.zeros_like(finite), 0.0).sum()

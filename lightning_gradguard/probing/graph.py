@@ -45,11 +45,6 @@ def survey(output: Tensor) -> Graph:
     return Graph(tuple(_functions(nodes)), inexact, complete)
 
 
-def functions_in(output: Tensor) -> list[type[Function]]:
-    """The custom Functions and operators nearest to a tensor, of those that its gradient passes through."""
-    return _functions(walk([output.grad_fn]).nodes)
-
-
 def _functions(nodes: list[Node]) -> list[type[Function]]:
     return list(dict.fromkeys(filter(None, map(internals.function_of, nodes))))
 

@@ -144,6 +144,15 @@ def function_of(node: object) -> type[Function] | None:
     return getattr(node, "_forward_cls", None)
 
 
+def nodes_made() -> int:
+    """How many nodes autograd has made in this thread."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def output_count(node: Any) -> int:
+    return len(node._input_metadata)
+
+
 def backward_of(function: type[Function]) -> object:
     """The backward that the user wrote, also for the Function that ``torch.library`` generates."""
     if function.backward is Function.backward:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
 
 from torch import nn
-from torch.autograd import Function
 
 from lightning_gradguard.probing import internals
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.experiment import Experiment, Offsets
+from lightning_gradguard.probing.reach import Returned
 from lightning_gradguard.probing.watching import watching_functions, watching_modules
 
 # A recurrent cell calls the same thing at every time step; the first few stand for the rest.
@@ -29,9 +29,10 @@ class Part:
     call: Call
 
 
-def parts_of(experiment: Experiment, offsets: Offsets, functions: Sequence[type[Function]]) -> list[Part]:
-    """The calls of ``functions``, then those of the submodules, the deepest first."""
-    parts: list[Part] = []
+def parts_of(experiment: Experiment, offsets: Offsets) -> list[Part]:
+    """The calls of the custom Functions in its graph, then those of the submodules, the deepest first."""
+    functions = list(experiment.reach(offsets).functions)
+    kept: list[tuple[str, Call, Returned | None]] = []
     names: dict[int, str] = {}
     calls: Counter[tuple[str, object]] = Counter()
 
@@ -40,7 +41,9 @@ def parts_of(experiment: Experiment, offsets: Offsets, functions: Sequence[type[
         name = next(filter(None, running), "")
         calls[name, call.function] += 1
         if calls[name, call.function] <= _CALLS_KEPT:
-            parts.append(Part(name, call.snapshot(experiment.budget.max_elements)))
+            kept.append(
+                (name, call.snapshot(experiment.budget.max_elements), None if call.function else Returned(frame))
+            )
 
     @contextmanager
     def around(target: Any) -> Iterator[None]:
@@ -50,5 +53,11 @@ def parts_of(experiment: Experiment, offsets: Offsets, functions: Sequence[type[
         with watching_modules(modules.values(), keep), watching_functions(functions, keep):
             yield
 
-    experiment.within(around).output(offsets)
+    reach, outer, parts = experiment.within(around).reach(offsets), experiment.call, []
+    for name, call, returned in kept:
+        unused = reach.functions.get(call.function, frozenset()) if call.function else frozenset()
+        if returned is not None:
+            returned.note(reach)
+            unused = returned.unused
+        parts.append(Part(name, replace(call, unused=unused, second_order=outer.second_order, narrow=outer.narrow)))
     return sorted(parts, key=lambda part: (part.call.function is None, -part.module.count(".")))

@@ -18,6 +18,8 @@ _NO_PATTERN = "disagrees with finite differences"
 
 def surrogate(comparison: Comparison, variable: Variable) -> str:
     """Why the backward is probably meant to differ from the forward's derivative; empty if nothing suggests so."""
+    if comparison.experiment.call.second_order:  # its first derivative has passed
+        return ""
     if comparison.is_flat_in(variable):
         return f"its forward is flat in {variable.description}, as in a straight-through estimator"
     direction, step = comparison.direction(variable), max(STEPS)
@@ -43,7 +45,8 @@ def describe(comparison: Comparison, variable: Variable) -> str:
         pattern = _pattern(comparison, variable)
     except OverBudget:  # the failure is already proven
         pattern = _NO_PATTERN
-    return f"the gradient of {variable.description} {pattern}"
+    kind = "second derivative by" if comparison.experiment.call.second_order else "gradient of"
+    return f"the {kind} {variable.description} {pattern}"
 
 
 def _pattern(comparison: Comparison, variable: Variable) -> str:

@@ -23,6 +23,11 @@ def wide_copy(tensor: Tensor) -> Tensor:
         return tensor.to(_WIDER.get(tensor.dtype, tensor.dtype), copy=True)
 
 
+def narrowed(tensor: Tensor) -> Tensor:
+    """A wide copy in single precision."""
+    return tensor.to({torch.float64: torch.float32, torch.complex128: torch.complex64}.get(tensor.dtype, tensor.dtype))
+
+
 def widened(value: Any, keep: Collection[int] = ()) -> Any:
     """An operator's argument or result in double precision, except for the tensors whose ids are in ``keep``."""
     if isinstance(value, Tensor):

@@ -1,20 +1,39 @@
-"""Says why a right backward would fail ``torch.autograd.gradcheck`` on float32 inputs."""
+"""What is different about a call in float32."""
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 import torch
 
 from lightning_gradguard.probing.calls import Call
+from lightning_gradguard.probing.differences import Comparison
 from lightning_gradguard.probing.experiment import Experiment
 from lightning_gradguard.probing.limits import Budget
 from lightning_gradguard.probing.precision import wide_copy
+from lightning_gradguard.probing.randomness import private_generator
 
 # The defaults of `torch.autograd.gradcheck`.
 _STEP, _ATOL, _RTOL = 1e-6, 1e-5, 1e-3
+_FAR_ABOVE_ROUNDING = 0.01
+
+
+def differs_in_float32(call: Call, budget: Budget) -> bool:
+    """Whether the gradients change with the precision, as they may where code has a branch for each."""
+    wide = Comparison(Experiment(call, budget), private_generator()).derivative
+    narrow = Experiment(replace(call, narrow=True), budget).derivative({}, lambda _: wide.cotangent)
+    others = {variable.description: gradient for variable, gradient in narrow.gradients.items()}
+    return any(
+        (gradient - others.get(variable.description, 0.0)).norm() > _FAR_ABOVE_ROUNDING * gradient.norm()
+        for variable, gradient in wide.gradients.items()
+    )
 
 
 def why_float32_fails(call: Call, budget: Budget) -> str:
-    """Take one of that check's steps exactly, then with the input and the output rounded. Empty if it passes."""
+    """Why a right backward would fail ``torch.autograd.gradcheck`` on float32 inputs; empty if it would pass.
+
+    Takes one of that check's steps exactly, then with the input and the output rounded.
+    """
     experiment = Experiment(call, budget)
     variable = next((each for each in experiment.variables if each.original.dtype is torch.float32), None)
     if variable is None:

@@ -9,11 +9,12 @@ import torch
 
 from lightning_gradguard.findings import Location, Verdict
 from lightning_gradguard.probing import internals, patterns
+from lightning_gradguard.probing.approximation import is_iterative, why_approximate
 from lightning_gradguard.probing.calls import Call
-from lightning_gradguard.probing.differences import Agreement, Comparison
-from lightning_gradguard.probing.experiment import Experiment, Variable
+from lightning_gradguard.probing.differences import Agreement, Comparison, NotFinite
+from lightning_gradguard.probing.experiment import Experiment, Offsets, Variable
 from lightning_gradguard.probing.limits import Budget, Inconclusive, NotPure, OverBudget, reason_for
-from lightning_gradguard.probing.parts import Part, parts_of
+from lightning_gradguard.probing.parts import parts_of
 from lightning_gradguard.probing.randomness import private_generator
 from lightning_gradguard.probing.stops import HeldStops
 from lightning_gradguard.source.locate import locate_function, locate_stack
@@ -37,6 +38,9 @@ class Judgement:
         deliberate: The backward differs from the derivative, in a way that is usually meant.
         guess: It failed, but in a way that is sometimes meant.
         impure: It was not probed, since it is not plainly pure.
+        approximate: It failed, but by so little that training hardly feels it.
+        not_finite: It failed by giving NaN or infinity.
+        second_order: It is about second derivatives.
     """
 
     verdict: Verdict
@@ -47,6 +51,9 @@ class Judgement:
     deliberate: bool = False
     guess: bool = False
     impure: bool = False
+    approximate: bool = False
+    not_finite: bool = False
+    second_order: bool = False
 
 
 def judge(call: Call, budget: Budget, *, look_inside: bool = True) -> Judgement:
@@ -57,7 +64,12 @@ def judge(call: Call, budget: Budget, *, look_inside: bool = True) -> Judgement:
     """
     experiment = Experiment(call, budget)
     generator = private_generator()
-    comparison = Comparison(experiment, generator)
+    try:
+        comparison = Comparison(experiment, generator)
+    except NotFinite as error:
+        inherited = _judge_inside(experiment, {}) if look_inside else None
+        own = replace(blame(call, str(error), guess=False), not_finite=True)
+        return inherited if inherited and inherited.verdict == "failed" else own
     if comparison.agrees_jointly():
         return _passed(experiment.variables)
     if not _same(experiment.output({}), comparison.derivative.output):
@@ -83,7 +95,9 @@ def judge(call: Call, budget: Budget, *, look_inside: bool = True) -> Judgement:
     if held is not None:
         found = _compare_each(held, experiment.variables)
     if wrong := _having(found, Agreement.DISAGREES):
-        return _explain(held or jittered, experiment, wrong, look_inside, stops.hooked)
+        judgement = _explain(held or jittered, experiment, wrong, look_inside, stops.hooked)
+        slight = judgement.approximate and not is_iterative(experiment)
+        return (_fails_when_enlarged(comparison, generator) if slight else None) or judgement
     if unstable := _having(found, Agreement.UNSTABLE):
         raise Inconclusive(f"finite differences for {unstable[0].description} change with the step size")
     return _stopped(stops)
@@ -100,9 +114,9 @@ def _fails_when_enlarged(comparison: Comparison, generator: torch.Generator) -> 
         judgement = _explain(enlarged, experiment, wrong, look_inside=False, hooked=False) if wrong else None
     except Exception:  # such inputs may be outside its domain
         return None
-    if judgement is None or judgement.verdict != "failed":
+    if judgement is None or judgement.verdict != "failed" or judgement.approximate:
         return None
-    remark = "that is with its inputs scaled up to about 1, and at their present size it is off by less than 0.1%"
+    remark = "that is with its inputs scaled up to about 1, and at their present size it is hardly off"
     return replace(judgement, reason=f"{judgement.reason}; {remark}", guess=True)
 
 
@@ -147,10 +161,8 @@ def _explain(
 ) -> Judgement:
     """Find the smallest part that has the mismatch, and take over its verdict."""
     call, derivative = experiment.call, comparison.derivative
-    if look_inside and call.function is None:
-        parts = parts_of(experiment, comparison.origin, derivative.graph.functions)
-        if inherited := _judge_parts(parts, experiment.budget):
-            return inherited
+    if look_inside and (inherited := _judge_inside(experiment, comparison.origin)):
+        return inherited
     if derivative.graph.inexact:
         return _deliberate(f"it uses {derivative.graph.inexact}")
     if not derivative.graph.complete and call.function is None:
@@ -163,7 +175,9 @@ def _explain(
     if hooked and call.function is None:
         return _deliberate("it changes a gradient with a hook on a tensor")
     reason = "; ".join(patterns.describe(comparison, variable) for variable in wrong)
-    return blame(call, reason, guess=all(patterns.may_be_meant(comparison, variable) for variable in wrong))
+    judgement = blame(call, reason, guess=all(patterns.may_be_meant(comparison, variable) for variable in wrong))
+    excuse = why_approximate(comparison, experiment)
+    return replace(judgement, reason=f"{reason}; {excuse}", approximate=True) if excuse else judgement
 
 
 def blame(call: Call, reason: str, *, guess: bool) -> Judgement:
@@ -175,9 +189,10 @@ def blame(call: Call, reason: str, *, guess: bool) -> Judgement:
     return Judgement("failed", reason, function=call.name, location=location, guess=guess)
 
 
-def _judge_parts(parts: Sequence[Part], budget: Budget) -> Judgement | None:
+def _judge_inside(experiment: Experiment, origin: Offsets) -> Judgement | None:
     excused: Judgement | None = None
-    for part in parts:
+    budget = experiment.budget
+    for part in parts_of(experiment, origin) if experiment.call.function is None else ():
         if excused and part.call.function is None:  # a module around an excused part shows the same mismatch
             break
         try:
@@ -188,9 +203,11 @@ def _judge_parts(parts: Sequence[Part], budget: Budget) -> Judgement | None:
             if part.call.function is None:
                 continue
             judgement = _deliberate(reason_for(error))  # nothing shows that this Function is not a surrogate
-        if judgement.verdict == "failed":
+        if judgement.approximate:  # another part may be worse
+            excused = excused or replace(judgement, module=part.module)
+        elif judgement.verdict == "failed":
             return replace(judgement, module=part.module)
-        if judgement.deliberate and excused is None:
+        elif judgement.deliberate and excused is None:
             name = part.call.name if part.call.function else part.module
             excused = _deliberate(f"it calls `{name}`, and {judgement.reason}")
     return excused

@@ -38,6 +38,7 @@ _ALWAYS_WRITES_BACK = sys.version_info < (3, 11)
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.handlers: dict[int, list[Callable[[FrameType], None]]] = {}
+        self.returns: dict[FrameType, list[Callable[[Any], None]]] = {}
 
 
 _thread = _Thread()
@@ -81,6 +82,25 @@ def watching_functions(functions: Sequence[type[Function]], listener: Listener) 
         yield
 
 
+@contextmanager
+def watching_backward_passes(listener: Callable[[Any, Any, bool], None]) -> Iterator[None]:
+    """The listener gets the outputs and inputs of ``torch.autograd.grad`` or ``backward``, and ``create_graph``."""
+
+    def handle(frame: FrameType) -> None:
+        given = frame.f_locals
+        listener(given.get("outputs", given.get("tensors")), given["inputs"], bool(given["create_graph"]))
+
+    with _watching(map(_code_of, (torch.autograd.grad, torch.autograd.backward)), handle):
+        yield
+
+
+def on_return(frame: FrameType, callback: Callable[[Any], None]) -> None:
+    """For a listener: be given what a running frame returns."""
+    _thread.returns.setdefault(frame, []).append(_hide_from_compiler()(callback))
+    if sys.gettrace() is _on_event:  # the profiler's slot reports every return by itself
+        frame.f_trace, frame.f_trace_lines = _on_event, False
+
+
 def forward_code(module: nn.Module) -> CodeType | None:
     return _code_of(vars(module).get("forward") or inspect.getattr_static(type(module), "forward"))
 
@@ -114,17 +134,24 @@ def _watching(codes: Iterable[CodeType | None], handle: Callable[[FrameType], No
             if rest := [each for each in handlers.pop(key) if each is not handler]:
                 handlers[key] = rest
         if not handlers:
+            _thread.returns.clear()
             _leave_slot()
 
 
-def _on_event(frame: FrameType, event: str, _: object) -> None:
-    """Returning None asks for no events from within the frame."""
+def _on_event(frame: FrameType, event: str, result: object) -> None:
+    """Returning None asks for no events from within the frame, beyond those of ``on_return``."""
     if not _thread.handlers:  # whoever saved the slot during a watch has put it back
         _leave_slot()
     handlers = _thread.handlers.get(id(frame.f_code), ()) if event == "call" else ()
     for handler in handlers:
         handler(frame)
-    if handlers or _ALWAYS_WRITES_BACK:
+    callbacks = _thread.returns.pop(frame, ()) if event == "return" else ()
+    for callback in callbacks:
+        try:
+            callback(result)
+        except (Inconclusive, *OWN_ERRORS):
+            pass
+    if handlers or callbacks or _ALWAYS_WRITES_BACK:
         # Before 3.13, Python now writes these back. Read last, they undo no other thread's change to a closure.
         frame.f_locals  # noqa: B018
 

@@ -1,7 +1,7 @@
 import lightning as L
 import pytest
 import torch
-from kit import Classifier, fingerprint, loader, marked_line, only, skipped, status_of, watch
+from kit import CAN_SCRIPT, Classifier, fingerprint, loader, marked_line, only, skipped, status_of, watch
 from kit import fit as train
 from torch import nn
 from torch.nn import functional as F
@@ -338,6 +338,29 @@ def test_a_compiled_model_is_skipped_with_the_reason():
     check = watch(BatchMixing(), around(torch.compile(Pooled(), backend="eager")), steps=2, data=sequences())
     assert check.findings == []
     assert "compiled" in skipped(check)
+
+
+@pytest.mark.skipif(not CAN_SCRIPT, reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(("sibling", "outcome"), [(Pooled, "found"), (TimeFirst, "skipped")])
+def test_the_modules_beside_a_scripted_one_are_judged_and_the_whole_does_not_pass(sibling, outcome):
+    model = around(nn.Sequential(torch.jit.script(nn.Tanh()), sibling()))
+    status = status_of(watch(BatchMixing(), model, steps=12, data=sequences()))
+    assert (status.outcome, "TorchScript" in status.detail) == (outcome, outcome == "skipped")
+
+
+def test_a_module_whose_copy_raises_is_not_passed_for_the_sake_of_another():
+    class TrainingOnly(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * (1 / self.training)
+
+    class Stepwise(Classifier):
+        def loss(self, batch):
+            return F.cross_entropy(self.head(self.encoder(batch[0])), batch[1])
+
+    model = Stepwise()
+    model.encoder = TrainingOnly(8, 16)
+    assert skipped(watch(BatchMixing(), model, steps=2)).startswith("`encoder` was not judged, since its copy raises")
 
 
 def test_a_limit_is_given_as_the_reason():

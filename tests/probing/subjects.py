@@ -80,3 +80,43 @@ def function_with(forward, backward):
             return backward(*ctx.saved_tensors, grad)
 
     return Custom
+
+
+def float32_only(forward):
+    def kernel(x):
+        assert x.dtype is torch.float32
+        return forward(x)
+
+    return kernel
+
+
+class FrozenSlope(torch.autograd.Function):
+    """Right in its first derivative only."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.slope = x.cos()
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, grad):  # here
+        return grad * ctx.slope
+
+
+class Adjoint(torch.autograd.Function):
+    """Euler's method for `y' = sin y`, and for its adjoint backwards in time. With `factor=1`, a few percent off."""
+
+    @staticmethod
+    def forward(ctx, y, factor):
+        for _ in range(12):
+            y = y + y.sin() / 12
+        ctx.save_for_backward(y)
+        ctx.factor = factor
+        return y
+
+    @staticmethod
+    def backward(ctx, grad):
+        (y,) = ctx.saved_tensors
+        for _ in range(12):
+            y, grad = y - y.sin() / 12, grad + grad * y.cos() / 12
+        return ctx.factor * grad, None

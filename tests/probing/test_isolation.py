@@ -76,7 +76,7 @@ def test_a_probe_leaves_no_trace(tmp_path, factor, verdict):
 def test_modules_that_a_function_refers_to_are_checked_and_left_alone():
     enclosed = nn.Linear(4, 4)
     result = probe(lambda x: GLOBAL_NORM(enclosed(x)), torch.randn(8, 4))
-    assert result.reason.startswith("the gradients of 4 tensors agree with finite differences")
+    assert result.reason.startswith("the gradients of 5 tensors agree with finite differences")
     assert not GLOBAL_NORM.running_mean.any()
 
 

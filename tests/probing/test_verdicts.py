@@ -173,7 +173,7 @@ UNDECIDED = {
     "unseeded randomness": (lambda x: x * np.random.default_rng().random(), "randomness"),
     "zero gradient": (torch.round, "zero here"),
     "swamped": (lambda x: x.sin().sum() + 1e18, "too small to measure"),
-    "infinite gradient": (lambda x: (x - x).sqrt(), "not finite"),
+    "infinite gradient": (lambda x: (x * (x > 0)).add(x - x.detach()).abs().sqrt(), "not finite at these values"),
     "no differentiable output": (torch.argmax, "returns no tensor"),
     "exception": (lambda x: x @ x, "raises `RuntimeError`"),
 }

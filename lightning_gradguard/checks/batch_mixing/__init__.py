@@ -20,8 +20,8 @@ class BatchMixing(Check):
     Compiled ones are skipped.
 
     Args:
-        every_n_steps: How often to look, besides the second and the 101st batch. An interval of 1,000 or more is
-            stretched where a look would take over 0.1% of the time.
+        every_n_steps: How often to look, besides the second and the 101st batch. By default every 1,000 steps, or
+            less often where that would take over 0.1% of the time.
         max_seconds: A look that takes longer is given up.
 
     Raises:
@@ -35,8 +35,8 @@ class BatchMixing(Check):
 
     rules = rules_in(__name__)
 
-    def __init__(self, *, every_n_steps: int = 1000, max_seconds: float = 10.0) -> None:
-        self.every_n_steps = settings.positive_int("every_n_steps", every_n_steps)
+    def __init__(self, *, every_n_steps: int | None = None, max_seconds: float = 10.0) -> None:
+        self.every_n_steps = None if every_n_steps is None else settings.positive_int("every_n_steps", every_n_steps)
         self.max_seconds = settings.positive_number("max_seconds", max_seconds)
 
     @override

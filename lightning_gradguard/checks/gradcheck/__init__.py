@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from typing_extensions import override
@@ -10,7 +10,9 @@ from typing_extensions import override
 from lightning_gradguard.checks.base import Check, rules_in
 from lightning_gradguard.common import settings
 from lightning_gradguard.evidence.probes import ProbeSettings
-from lightning_gradguard.probing.limits import MAX_ELEMENTS, MAX_SECONDS
+from lightning_gradguard.findings import ProbeResult
+from lightning_gradguard.probing.api import Extent, probe_with
+from lightning_gradguard.probing.limits import MAX_ELEMENTS, MAX_SECONDS, Budget
 
 
 class GradCheck(Check):
@@ -26,7 +28,8 @@ class GradCheck(Check):
     Args:
         modules: Names as in ``named_modules``, or globs over them such as ``"blocks.*.attn"``.
         every_n_steps: How often to probe. With no modules named, rounds also begin in the first and the 101st batch.
-            From 1,000 up, a round probes only new Functions where more would take over 0.1% of the time.
+            By default every 1,000 steps, but only new Functions where more would take over 0.1% of the time.
+        second_order: Whether to check second derivatives. By default, where training takes them through a Function.
         exhaustive: Also run ``torch.autograd.gradcheck`` on the copy, where the Jacobian has at most ``max_elements``
             entries. It takes two forwards for every input and weight, and two backwards for every output.
         max_seconds: A probe that takes longer ends as inconclusive.
@@ -45,25 +48,33 @@ class GradCheck(Check):
     """
 
     rules = rules_in(__name__)
+    second_order: bool | None = None
 
     def __init__(
         self,
         *,
         modules: str | Sequence[str] = (),
-        every_n_steps: int = 1000,
+        every_n_steps: int | None = None,
+        second_order: bool | None = None,
         exhaustive: bool = False,
         max_seconds: float = MAX_SECONDS,
         max_elements: int = MAX_ELEMENTS,
         max_routine_elements: int = 1_000_000,
     ) -> None:
         self.modules = settings.strings("modules", modules)
-        self.every_n_steps = settings.positive_int("every_n_steps", every_n_steps)
+        self.every_n_steps = None if every_n_steps is None else settings.positive_int("every_n_steps", every_n_steps)
+        self.second_order = None if second_order is None else settings.flag("second_order", second_order)
         self.exhaustive = settings.flag("exhaustive", exhaustive)
         self.max_seconds = settings.positive_number("max_seconds", max_seconds)
         self.max_elements = settings.positive_int("max_elements", max_elements)
         self.max_routine_elements = settings.positive_int("max_routine_elements", max_routine_elements)
 
+    def probe(self, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> ProbeResult:
+        """``lightning_gradguard.probe`` with this check's ``second_order``, ``exhaustive`` and limits."""
+        extent = Extent(self.exhaustive, bool(self.second_order))
+        return probe_with(extent, Budget(self.max_seconds, self.max_elements), target, args, kwargs)
+
     @override
     def _requests(self) -> dict[str, Any]:
         limits = self.max_seconds, self.max_elements, self.max_routine_elements
-        return {"probes": ProbeSettings(self.modules, self.every_n_steps, self.exhaustive, *limits)}
+        return {"probes": ProbeSettings(self.modules, self.every_n_steps, self.second_order, self.exhaustive, *limits)}

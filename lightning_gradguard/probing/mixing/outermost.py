@@ -13,7 +13,7 @@ from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.copying import tensors_in
 from lightning_gradguard.probing.watching import forward_code, watching_modules
 
-_MAX_CALLS = 32
+MAX_CALLS = 32
 
 
 @contextmanager
@@ -27,7 +27,7 @@ def outermost_calls(modules: Mapping[str, nn.Module]) -> Iterator[dict[str, Call
         # Told by their code, since a distributed strategy calls the root with `training_step` as its `forward`.
         around = (codes.get(id(module)) is code for code, (module, _, _) in internals.module_calls(frame.f_back))
         name = names[id(call.target)]
-        if name not in calls and len(calls) < _MAX_CALLS and not any(around):
+        if name not in calls and len(calls) < MAX_CALLS and not any(around):
             with internals.unobserved():
                 if not any(map(_cannot_be_copied, tensors_in((call.args, call.kwargs)))):
                     calls[name] = call.with_tensors(lambda tensor, _: tensor.detach())

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from torch import nn
 
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.capture import watchable
-from lightning_gradguard.probing.limits import Budget, NotPure, OverBudget
+from lightning_gradguard.probing.limits import Budget, Inconclusive
 from lightning_gradguard.probing.mixing.blame import Leak, first_leak
 from lightning_gradguard.probing.mixing.outermost import outermost_calls
 from lightning_gradguard.probing.mixing.trials import Axis, Spread, Trial, axes_of, evaluate, resized, whole
@@ -20,8 +20,17 @@ from lightning_gradguard.probing.shrinking import is_expensive
 _SCREENED, _CONFIRMED = 3, 5
 
 
-def search(name: str, call: Call, counts: Sequence[int], budget: Budget) -> Iterator[tuple[str, Leak | None]]:
-    """Give each module that could be judged, with its leak if it has one.
+@dataclass(frozen=True)
+class Unjudged:
+    """A module takes samples and may mix them, and the trials cannot tell."""
+
+    reason: str
+
+
+def search(
+    name: str, call: Call, counts: Sequence[int], budget: Budget
+) -> Iterator[tuple[str, Leak | Unjudged | None]]:
+    """Give each module that takes samples, with its leak if it has one.
 
     A module whose output has no axis of samples, such as one that returns its loss, is judged by its parts.
 
@@ -33,14 +42,16 @@ def search(name: str, call: Call, counts: Sequence[int], budget: Budget) -> Iter
 
     Raises:
         OverBudget: If a limit is reached.
-        NotPure: If the module is not plainly pure.
+        Inconclusive: If the module cannot be copied, or is not plainly pure.
     """
     suspects: list[Trial] = []
     undecided: list[Trial] = []
-    for axis in axes_of(call, counts):
+    axes, ran = axes_of(call, counts), False
+    for axis in axes:
         trial, spreads = _screen(call, axis, budget)
         if trial is None:
             continue
+        ran = True
         if Spread.OTHER_SAMPLES in spreads:
             if trial.before is not call:
                 suspects.append(resized(call, axis, _CONFIRMED))
@@ -59,8 +70,14 @@ def search(name: str, call: Call, counts: Sequence[int], budget: Budget) -> Iter
         mildest = max(leaks, key=lambda leak: (leak.kind == "deliberate", leak.kind == "statistic"))
         yield name, replace(mildest, module=_joined(name, mildest.module))
         return
+    if axes and not ran:
+        yield name, Unjudged("its copy raises in eval mode or on other samples")
+    elif suspects:
+        yield name, Unjudged("its samples affect each other through an operation that was not found")
     if is_expensive(call):
         if len(undecided) != 1:
+            if isinstance(call.target, nn.Module) and list(call.target.children()):
+                yield name, Unjudged("it is too large to run whole, and no one axis holds its samples")
             return
         call, counts = undecided[0].before, [undecided[0].samples]
     for part, inner in _parts(call, budget).items():
@@ -100,7 +117,7 @@ def _tolerating() -> Iterator[None]:
     """A guess at the axis may be wrong, and a copy may not run. Only a limit or a refusal ends the search."""
     try:
         yield
-    except (OverBudget, NotPure):
+    except Inconclusive:
         raise
     except Exception:
         return
