@@ -15,6 +15,7 @@ from kit import (
     QUIET,
     Classifier,
     ForgottenEncoder,
+    ManualClassifier,
     StopAfter,
     alerts,
     classification,
@@ -23,7 +24,7 @@ from kit import (
     only,
 )
 
-from lightning_gradguard import Check, GradGuard, MissingGradients, Symptom
+from lightning_gradguard import Check, GradGuard, GradGuardError, MissingGradients, Symptom
 from lightning_gradguard.engine import saved_state
 from lightning_gradguard.engine.rule import Rule, setting
 from lightning_gradguard.evidence.gradients import Gradients
@@ -51,16 +52,75 @@ def test_the_state_is_plain_data_with_a_format():
     assert types_in(state) <= {dict, list, str, int, float, bool, type(None)}
 
 
-def test_a_resumed_run_keeps_its_findings_and_does_not_announce_them_again(capsys):
-    before, after = GradGuard(), GradGuard()
-    save(ForgottenEncoder(), before)
-    assert "[stale-weights]" in capsys.readouterr().err
-    resume(ForgottenEncoder(), after, steps=50)
+def test_a_run_that_is_too_short_to_see_a_fault_again_shows_it_and_does_not_act(capsys):
+    before, after = GradGuard(), GradGuard(action="raise")
+    save(ForgottenEncoder(), before, steps=40)
+    capsys.readouterr()
+    resume(ForgottenEncoder(), after, steps=5)
     assert only(alerts(after)) == only(alerts(before))
-    assert "[stale-weights]" not in capsys.readouterr().err
+    printed = capsys.readouterr().err
+    assert printed.count("error[stale-weights]") == printed.count("neither seen again nor resolved") == 1
 
 
-def test_so_does_one_that_has_no_step_left():
+class Cut(Classifier):
+    def forward(self, x):
+        return self.head(self.encoder(x).detach())
+
+
+class CutOnAnotherLine(Classifier):
+    def forward(self, x):
+        return self.head(self.encoder(x).detach())
+
+
+class Constant(Classifier):
+    def loss(self, batch):
+        loss = super().loss(batch)
+        return loss - loss.detach() + 2
+
+
+class Uncleared(ManualClassifier):
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        self.optimizers().step()
+
+
+class Root(Classifier):
+    def forward(self, x):
+        return self.head(self.encoder(x).sqrt())
+
+
+class Overwritten(Classifier):
+    def on_train_batch_start(self, *_):
+        self.bias = self.head.bias.detach().clone()
+
+    def on_train_batch_end(self, *_):
+        self.head.bias.data.copy_(self.bias)
+
+
+@pytest.mark.parametrize(
+    ("broken", "still_broken", "repaired"),
+    [
+        (Cut, CutOnAnotherLine, Classifier),
+        (Constant, Constant, Classifier),
+        (Uncleared, Uncleared, ManualClassifier),
+        (Root, Root, Classifier),
+        (Overwritten, Overwritten, Classifier),
+    ],
+)
+def test_after_a_resume_only_a_fault_that_is_still_there_triggers_the_action(broken, still_broken, repaired, capsys):
+    first = GradGuard(action="stop", action_on="warning")
+    save(broken(), first, steps=100)
+    capsys.readouterr()
+    guard = GradGuard(action="raise", action_on="warning")
+    with pytest.raises(GradGuardError) as caught:
+        resume(still_broken(), guard, steps=100)
+    assert only(caught.value.findings) == only(alerts(guard))
+    assert capsys.readouterr().err.count(f"[{only(alerts(first)).code}]:") == 1
+    resume(repaired(), guard, steps=60)
+    assert only(alerts(guard)).resolved_step is not None
+
+
+def test_a_resumed_run_that_has_no_step_left_keeps_its_findings():
     before, after = GradGuard(), GradGuard()
     save(ForgottenEncoder(), before)
     resume(ForgottenEncoder(), after, max_steps=60)
@@ -68,10 +128,6 @@ def test_so_does_one_that_has_no_step_left():
 
 
 def test_a_finding_is_resolved_when_the_resumed_code_is_fixed():
-    class Cut(Classifier):
-        def forward(self, x):
-            return self.head(self.encoder(x).detach())
-
     guard = GradGuard()
     save(Cut(), GradGuard())
     resume(Classifier(), guard)

@@ -1,6 +1,7 @@
 import json
 from dataclasses import replace
 
+import pytest
 from kit import only
 
 from lightning_gradguard import Location, Recovery, Symptom
@@ -93,11 +94,34 @@ def test_a_fault_that_comes_and_goes_does_not_fill_the_memory_or_push_out_an_ope
     assert diagnosis.findings[0].subjects == ("lasting",)
 
 
-def test_findings_survive_as_plain_data_and_are_not_announced_again():
+def test_findings_survive_as_plain_data_and_are_announced_once_more():
     before, after = having_heard(cut("a"), FLAT), having_heard()
     after.restore(json.loads(json.dumps(before.state())))
-    assert after.hear([cut("a")], step=9) == []
-    assert after.findings == before.findings
+    assert after.findings == after.inherited == before.findings
+    assert after.hear([cut("a")], step=9) == before.findings
+    assert after.hear([cut("a")], step=10) == after.inherited == []
+
+
+def test_a_finding_that_grows_is_announced_again():
+    assert only(having_heard(cut("a")).hear([cut("a", "b")], step=10)).subjects == ("a", "b")
+    assert having_heard(cut("a", severity="info")).hear([cut("b", severity="info")], step=10) == []
+
+
+@pytest.mark.parametrize("line", [1, 2])
+def test_a_finding_stays_open_while_another_rule_holds_it(line):
+    diagnosis = having_heard(cut("a", rule="one"), replace(cut("a", line=line, rule="other"), hint="of the other"))
+    diagnosis.hear([Recovery("no-gradient", ["a"], rule="one")], step=5)
+    assert only(diagnosis.findings).resolved_step is None
+    assert (diagnosis.findings[0].location.line, "of the other" in diagnosis.findings[0].hint) == (line, True)
+    diagnosis.hear([Recovery("no-gradient", ["a"], rule="other")], step=6)
+    assert only(diagnosis.findings).resolved_step == 6
+
+
+def test_a_finding_stays_open_while_another_rank_holds_it():
+    diagnosis = having_heard(cut("a", ranks=(0,)), cut("a", ranks=(1,)))
+    diagnosis.hear([Recovery("no-gradient", ["a"], ranks=(0,))], step=5)
+    diagnosis.hear([Recovery("no-gradient", ["a"], ranks=(1,))], step=6)
+    assert only(diagnosis.findings).resolved_step == 6
 
 
 def test_a_line_that_another_rule_finds_later_joins_the_finding():

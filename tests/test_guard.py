@@ -75,14 +75,14 @@ def test_a_guard_used_again_starts_afresh():
     assert watch(guard, Classifier()).findings == []
 
 
-def test_a_resumed_run_keeps_its_findings_and_does_not_repeat_them(capsys):
+def test_a_resumed_run_shows_a_standing_fault_once_more(capsys):
     first, second = GradGuard(), GradGuard()
     fit(ForgottenEncoder(), first).save_checkpoint("run.ckpt")
     L.Trainer(**QUIET, max_steps=110, callbacks=[second]).fit(
         ForgottenEncoder(), classification(), ckpt_path="run.ckpt"
     )
     assert only(second.findings) == only(first.findings)
-    assert capsys.readouterr().err.count("error[stale-weights]") == 1
+    assert capsys.readouterr().err.count("error[stale-weights]") == 2
 
 
 def test_the_trainer_of_the_other_package_works_too():

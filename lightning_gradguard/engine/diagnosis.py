@@ -12,6 +12,7 @@ from typing import Any
 from lightning_gradguard.common import names
 from lightning_gradguard.common.plain import from_plain, to_plain
 from lightning_gradguard.engine.advice import as_shown, in_library
+from lightning_gradguard.engine.claims import Claims
 from lightning_gradguard.engine.ignore import IgnoreList
 from lightning_gradguard.engine.links import explains
 from lightning_gradguard.findings import SEVERITY_RANK, Finding
@@ -26,7 +27,12 @@ _MAX_IGNORE_ENTRIES = 6
 
 @dataclass
 class _Case:
-    """A finding, and what is needed to revise it."""
+    """A finding, and what is needed to revise it. Only the fields are saved.
+
+    Attributes:
+        claims: The rules and ranks that hold it.
+        inherited: It is a warning or an error from before a resume, and has not been seen since.
+    """
 
     symptom: Symptom
     step: int
@@ -34,6 +40,9 @@ class _Case:
     remarks: dict[str, str] = field(default_factory=dict)
     resolved_step: int | None = None
     finding: Finding = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.claims, self.inherited = Claims(), False
 
 
 class Diagnosis:
@@ -57,6 +66,11 @@ class Diagnosis:
     @property
     def findings(self) -> list[Finding]:
         return [case.finding for case in self._cases]
+
+    @property
+    def inherited(self) -> list[Finding]:
+        """The open findings from before a resume that have not been seen since."""
+        return [case.finding for case in self._cases if case.inherited and case.resolved_step is None]
 
     def hear(self, signals: Iterable[Symptom | Recovery], step: int, patient: bool = True) -> list[Finding]:
         """Take in what the checks said, and return the findings to announce.
@@ -89,7 +103,8 @@ class Diagnosis:
         """The symptoms of one rank that have not resolved."""
         symptoms = [replace(c.symptom, subjects=c.open_subjects) for c in self._cases if c.resolved_step is None]
         symptoms += [symptom for symptom, _ in self._waiting.values()]
-        return [symptom for symptom in symptoms if rank in (symptom.ranks or [rank])]
+        # A job may be resumed with fewer ranks.
+        return [each for each in symptoms if rank in [other % self._world_size for other in each.ranks or [rank]]]
 
     def state(self) -> dict[str, Any]:
         return {
@@ -102,9 +117,12 @@ class Diagnosis:
     def restore(self, state: dict[str, Any]) -> None:
         for data in state["cases"]:
             symptom = from_plain(Symptom, data["symptom"])
-            if self.ignore.remaining_subjects(symptom) is not None:
+            # A part that failed is switched on again.
+            if symptom.code != "check-failed" and self.ignore.remaining_subjects(symptom) is not None:
                 case = _Case(symptom, data["step"], list(data["open_subjects"]), dict(data["remarks"]))
                 case.resolved_step, case.finding = data["resolved_step"], from_plain(Finding, data["finding"])
+                case.claims.add(replace(symptom, ranks=()), case.open_subjects)
+                case.inherited = symptom.severity != "info"
                 self._cases.append(case)
         for data, since in state["waiting"]:
             symptom = from_plain(Symptom, data)
@@ -119,10 +137,16 @@ class Diagnosis:
 
     def _open(self, symptom: Symptom, step: int) -> _Case | None:
         """Start or extend a finding; return it if it is news."""
+        if (confirmed := self._confirm(symptom)) is not None:
+            return confirmed
         same = self._same_as(symptom) or self._same_but_for_the_line(symptom)
         known = {subject for case in same for subject in case.open_subjects}
         fresh = [subject for subject in symptom.subjects if subject not in known]
-        if not same and self._is_known_to_another_rule(symptom):
+        holders = same or self._of_other_rules(symptom)
+        for case in holders:
+            if (shared := [name for name in symptom.subjects if name in case.open_subjects]) or not symptom.subjects:
+                case.claims.add(symptom, shared)
+        if holders and not same:
             return None
         if not same or (fresh and step - same[-1].step > _WAIT_FOR_MORE_SUBJECTS):
             return self._add(replace(symptom, subjects=tuple(fresh)), step)
@@ -134,13 +158,35 @@ class Diagnosis:
         if fresh or better or len(ranks) > len(case.symptom.ranks):
             subjects = tuple(dict.fromkeys([*case.symptom.subjects, *fresh]))
             case.symptom = replace(symptom if better else case.symptom, subjects=subjects, ranks=ranks)
-            case.open_subjects += fresh
             if symptom.part and not in_library(symptom) and symptom.location not in (None, case.symptom.location):
                 earlier = case.remarks.get("lines")
                 case.remarks["lines"] = f"{earlier + ',' if earlier else 'the same holds at'} {symptom.location}"
+            if fresh:
+                case.claims.add(symptom, fresh)
+                case.open_subjects += fresh
+                case.remarks.pop("recovery", None)
             case.step = step if worse else case.step
             self._write(case)
-        return case if worse or located else None
+        grown = bool(fresh) and case.symptom.severity != "info"
+        return case if worse or located or grown else None
+
+    def _confirm(self, symptom: Symptom) -> _Case | None:
+        """Bring up to date the inherited finding that this symptom shows again; its line may have moved."""
+        subjects = set(symptom.subjects or [""])
+        alike = [
+            case
+            for case in self._cases
+            if case.inherited and case.resolved_step is None and case.symptom.code == symptom.code
+            if symptom.severity != "info" and not subjects.isdisjoint(case.open_subjects or [""])
+        ]
+        case = max(alike, key=lambda case: _is_same(case.symptom, symptom), default=None)
+        if case is not None:
+            case.claims.add(symptom, symptom.subjects)
+            case.inherited, case.open_subjects = False, case.claims.subjects
+            case.symptom = replace(symptom, subjects=case.open_subjects)
+            case.remarks.pop("recovery", None)
+            self._write(case)
+        return case
 
     def _same_but_for_the_line(self, symptom: Symptom) -> list[_Case]:
         """One rule may find the line that another could not, and a later step that of a tentative symptom."""
@@ -151,15 +197,16 @@ class Diagnosis:
             or (case.symptom.rule != symptom.rule and set(case.open_subjects) == set(symptom.subjects))
         ]
 
-    def _is_known_to_another_rule(self, symptom: Symptom) -> bool:
-        known = {
-            subject
+    def _of_other_rules(self, symptom: Symptom) -> list[_Case]:
+        """Their findings, if together they say all that the symptom does."""
+        cases = [
+            case
             for case in self._cases
             if case.symptom.code == symptom.code and case.symptom.rule != symptom.rule
             if case.resolved_step is None and SEVERITY_RANK[case.symptom.severity] >= SEVERITY_RANK[symptom.severity]
-            for subject in case.open_subjects
-        }
-        return bool(symptom.subjects) and known >= set(symptom.subjects)
+        ]
+        known = {subject for case in cases for subject in case.open_subjects}
+        return cases if symptom.subjects and known >= set(symptom.subjects) else []
 
     def _add(self, symptom: Symptom, step: int) -> _Case | None:
         if len(self._cases) >= _MAX_CASES:
@@ -169,6 +216,7 @@ class Diagnosis:
             if oldest is not None:
                 self._cases.remove(oldest)
         case = _Case(symptom, step, list(symptom.subjects))
+        case.claims.add(symptom, symptom.subjects)
         for earlier in self._cases:
             if earlier.resolved_step is None and _explains(case, earlier.symptom):
                 code = earlier.symptom.code
@@ -195,15 +243,17 @@ class Diagnosis:
             if _concerns(recovery, symptom) and (not recovered or recovered >= set(symptom.subjects or [""])):
                 del self._waiting[key]
         for case in self._cases:
-            if not _concerns(recovery, case.symptom) or case.resolved_step is not None:
+            if case.symptom.code != recovery.code or case.resolved_step is not None:
                 continue
-            if recovered and recovered.isdisjoint(case.open_subjects or [""]):
+            if not case.claims.withdraw(recovery):
                 continue
-            remaining = [subject for subject in case.open_subjects if recovered and subject not in recovered]
-            case.open_subjects = remaining
-            case.resolved_step = None if remaining else step
+            remaining = case.open_subjects = case.claims.subjects
+            case.resolved_step = None if case.claims else step
+            if (held := case.claims.symptoms) and case.symptom.rule not in held:
+                # What the first rule said is no longer true.
+                case.symptom = replace(next(iter(held.values())), subjects=remaining, severity=case.symptom.severity)
             case.remarks.pop("recovery", None)
-            if remaining:
+            if 0 < len(remaining) < len(case.symptom.subjects):
                 case.remarks["recovery"] = f"since step {step} this holds only for {self._describe(remaining)}"
             self._write(case)
 

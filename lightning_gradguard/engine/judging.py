@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 from lightning_gradguard.common.settings import SettingError
 from lightning_gradguard.engine.failures import Failures
 from lightning_gradguard.engine.planner import Planner
+from lightning_gradguard.engine.recheck import Recheck
 from lightning_gradguard.engine.rule import Rule
 from lightning_gradguard.engine.running_rule import Evidence, RunningRule
 from lightning_gradguard.evidence.traces import Traces
@@ -60,6 +61,7 @@ class Judge:
     def forget(self) -> None:
         self._by_check = [[RunningRule(*named) for named in check._rules().items()] for check in self.checks]
         self.rules = {rule.name: rule for rules in self._by_check for rule in rules}
+        self._rechecks: dict[str, Recheck] = {}
 
     def wants(self, kind: type) -> bool:
         return kind not in self.missing and any(kind in rule.needs for rule in self.rules.values())
@@ -67,19 +69,39 @@ class Judge:
     def judge(self, evidence: Evidence, final: bool = False) -> list[Symptom | Recovery]:
         signals: list[Symptom | Recovery] = []
         for name, rule in self.rules.items():
-            known = {**evidence, Traces: self._planner.traces_for(name, final)} if Traces in rule.needs else evidence
-            if rule.is_due(known):
-                signals += self._failures.attempt(name, rule.judge, known) or ()
-                self._planner.suspect(name, () if name in self._failures.failed else rule.suspicions)
+            said = self._run(rule, name, evidence, final)
+            if (recheck := self._rechecks.get(name)) is not None:
+                said = recheck.combine(said, self._run(recheck.fresh, f"{name}, afresh", evidence, final))
+                if not recheck.unconfirmed:
+                    del self._rechecks[name]
+                    self._planner.suspect(f"{name}, afresh", ())
+            signals += said
         return signals
+
+    def _run(self, rule: RunningRule, asker: str, evidence: Evidence, final: bool) -> list[Symptom | Recovery]:
+        """``asker`` is the name under which its traces are kept."""
+        known = {**evidence, Traces: self._planner.traces_for(asker, final)} if Traces in rule.needs else evidence
+        if not rule.is_due(known):
+            return []
+        said = self._failures.attempt(rule.name, rule.judge, known) or []
+        self._planner.suspect(asker, () if rule.name in self._failures.failed else rule.suspicions)
+        return said
 
     def state(self) -> dict[str, Any]:
         states = {name: self._failures.attempt(name, rule.state) for name, rule in self.rules.items()}
         return {name: state for name, state in states.items() if state is not None}
 
-    def restore(self, states: Mapping[str, Any], standing: Sequence[Symptom]) -> None:
-        for name in states.keys() & self.rules.keys():
-            self.rules[name].restore(states[name])
+    def restore(self, states: Mapping[str, Any], standing: Sequence[Symptom], explained: Collection[str]) -> None:
+        """``explained`` has the codes of symptoms that are only notes."""
+        alerts = [symptom for symptom in standing if symptom.severity != "info"]
+        fresh = {name: rule for check in self.checks for name, rule in check._rules().items()}
+        for name, rule in self.rules.items():
+            subjects = [subject for each in alerts if each.rule == name for subject in each.subjects or [""]]
+            # Once its cause is repaired, the memory of a mere consequence would pass for a fault of its own.
+            if name in states and (subjects or getattr(rule.rule, "code", None) not in explained):
+                rule.restore(states[name])
+            if subjects and rule.saved_fields:
+                self._rechecks[name] = Recheck(rule, RunningRule(name, fresh[name]), subjects)
         for symptom in standing:
             if symptom.rule in self.rules:
                 self.rules[symptom.rule].note(symptom)

@@ -108,6 +108,10 @@ class Reports:
         return self._judge.statuses(self.diagnosis.findings, self.diagnosis.explained)
 
     def summarise(self, step: int, remarks: Sequence[str]) -> None:
+        if inherited := self.diagnosis.inherited:
+            self._reporter.announce(inherited)
+            codes = ", ".join(dict.fromkeys(finding.code for finding in inherited))
+            remarks = [*remarks, f"from before the resume, and neither seen again nor resolved since: {codes}"]
         self._publish(step, final=True, remarks=remarks)
 
     def close(self) -> None:

@@ -92,9 +92,12 @@ class RunningRule:
         short = Gradients in self.required and self.rule.batches < self.rule.patience
         return TooEarly(self.rule.batches, self.rule.patience) if short else None
 
+    @property
+    def saved_fields(self) -> list[str]:
+        return [each.name for each in self._fields if not each.metadata.keys() & {"setting", "unsaved"}]
+
     def state(self) -> dict[str, Any]:
-        saved = [f.name for f in self._fields if not f.metadata.keys() & {"setting", "unsaved"}]
-        memory = {name: to_plain(getattr(self.rule, name)) for name in saved}
+        memory = {name: to_plain(getattr(self.rule, name)) for name in self.saved_fields}
         return {"batches": self.rule.batches, "parameters": list(self._names), "memory": memory}
 
     def restore(self, state: Mapping[str, Any]) -> None:

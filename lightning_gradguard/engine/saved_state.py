@@ -26,7 +26,7 @@ def restore(state: dict[str, Any], judge: Judge, reports: Reports, rank: int) ->
         judge.forget()
         reports.clear()
         reports.restore(contents)
-        judge.restore(contents["rules"], reports.diagnosis.standing(rank))
+        judge.restore(contents["rules"], reports.diagnosis.standing(rank), reports.diagnosis.explained)
     except Exception as error:
         judge.forget()
         reports.clear()

@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from lightning_gradguard.checks.lines import Lines
 from lightning_gradguard.checks.non_finite.nan_origin import account_of, divergence, symptom_of
-from lightning_gradguard.engine.rule import Rule, Verdict, setting
+from lightning_gradguard.engine.rule import Rule, Verdict, setting, unsaved
+from lightning_gradguard.evidence.gradients import Gradients
 from lightning_gradguard.evidence.model import Model
 from lightning_gradguard.evidence.non_finite import NonFiniteStep
-from lightning_gradguard.signals import Unchanged
+from lightning_gradguard.signals import Symptom, Unchanged
 
 _GROWTH = 1e3
+_CLEAN_BATCHES = 10
 _NO_REPLAY = "a step of a sharded model is not replayed, so only a NaN that comes again in the next batches gets a line"
 _KEEP_WEIGHTS = "`NonFinite(skip_step=True)` keeps the weights finite, so that those batches can show the operation"
 
@@ -41,11 +45,22 @@ class NonFiniteUpdate(Rule):
     """
 
     code = "non-finite"
-    needs = (NonFiniteStep, Model)
+    needs = (NonFiniteStep | None, Gradients | None, Model)
     skip_step: bool = setting(False)
+    spoilt: bool = unsaved(bool)
+    clean: int = unsaved(int)
 
-    def judge(self, step: NonFiniteStep, model: Model) -> Iterator[Verdict]:
-        yield Unchanged()
+    def judge(self, step: NonFiniteStep | None, gradients: Gradients | None, model: Model) -> Iterator[Verdict]:
+        if step is not None:
+            self.spoilt = True
+            yield from self._symptoms(step, model)
+        elif gradients is not None and self.clean < _CLEAN_BATCHES:
+            self.clean = self.clean + gradients.batches if np.isfinite(gradients.norms).all() else 0
+        # Only a finding from before a resume can resolve.
+        if self.spoilt or self.clean < _CLEAN_BATCHES:
+            yield Unchanged()
+
+    def _symptoms(self, step: NonFiniteStep, model: Model) -> Iterator[Symptom]:
         lines = None if step.optimizers is None else Lines(model, step.optimizers)
         account = account_of(step.birth, step.bad_fields, lines)
         if (
