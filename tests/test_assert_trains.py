@@ -1,10 +1,11 @@
 import copy
 import threading
 
+import lightning as L
 import pytest
 import pytorch_lightning
 import torch
-from kit import Classifier, ForgottenEncoder, ManualClassifier, classification
+from kit import Classifier, ForgottenEncoder, ManualClassifier, classification, only, scheduled
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torchmetrics import MeanMetric
@@ -106,6 +107,72 @@ def test_a_module_of_the_other_lightning_package_works():
 def test_a_bad_argument_is_named(module, arguments, named):
     with pytest.raises(ValueError, match=f"`{named}`"):
         assert_trains(module, classification(), **arguments)
+
+
+class Deaf(Classifier):
+    def forward(self, x):
+        return super().forward(torch.rand_like(x))
+
+
+def test_a_loss_that_a_warm_up_kept_from_being_judged_fails():
+    with pytest.raises(AssertionError, match=r"the loss was not judged: .*warming up"):
+        assert_trains(scheduled(lambda step: (step + 1) / 5000, base=Deaf), classification())
+
+
+def test_a_loss_that_need_not_fall_passes():
+    class Policy(Classifier):
+        def loss(self, batch):
+            loss = super().loss(batch)
+            return loss - loss.detach() + (-1) ** self.global_step
+
+    assert_trains(Policy(), classification())
+
+
+def test_a_warning_that_has_resolved_passes():
+    class Late(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.late = nn.Linear(8, 3)
+
+        def forward(self, x):
+            return super().forward(x) + (self.late(x) if self.global_step > 55 else 0)
+
+    assert only(assert_trains(Late(), classification(), steps=70)).resolved_step is not None
+
+
+class TakesAnyData(Classifier):
+    def train_dataloader(self):
+        return classification()
+
+    def training_step(self, batch, batch_idx):
+        assert self.trainer.max_epochs == 3
+        return self.loss(batch["a"] if isinstance(batch, dict) else batch)
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", float("nan"))
+
+
+def data_module():
+    return L.LightningDataModule.from_datasets(classification().dataset, batch_size=16)
+
+
+@pytest.mark.filterwarnings("ignore:.*(val_dataloader|shuffling)")
+@pytest.mark.parametrize(
+    "data",
+    [
+        dict,
+        lambda: {"dataloader": data_module()},
+        lambda: {"datamodule": data_module()},
+        lambda: {"train_dataloaders": {"a": classification(), "b": classification()}},
+    ],
+)
+def test_data_is_taken_as_fit_takes_it(data):
+    assert assert_trains(TakesAnyData(), steps=61, **data()) == []
+
+
+def test_validation_data_is_used():
+    with pytest.raises(AssertionError, match="val_loss"):
+        assert_trains(TakesAnyData(), steps=61, val_dataloaders=classification(rows=16))
 
 
 def test_a_monitor_that_is_never_logged_fails():

@@ -65,9 +65,10 @@ def stored_guards():
 
 def test_a_checkpoint_of_format_1_resumes(capsys):
     finding = only(resume(ForgottenEncoder(), "format_1.ckpt", 30).findings)
-    assert (finding.subjects, finding.step < 60, finding.location.file) == (ENCODER, True, "tests/kit.py")
+    assert (finding.subjects, finding.step < 60) == (ENCODER, True)
+    assert finding.location.file.endswith("tests/kit.py")
     assert finding.resolved_step is None
-    assert "[stale-weights]" not in capsys.readouterr().err
+    assert capsys.readouterr().err.count("[stale-weights]") == 1
 
 
 def test_its_findings_stay_open_and_its_counts_go_on(capsys):
@@ -75,7 +76,8 @@ def test_its_findings_stay_open_and_its_counts_go_on(capsys):
     assert [(finding.code, finding.resolved_step) for finding in guard.findings[:4]] == [(c, None) for c in FAULTS]
     # The spare layer had been unused for 40 of the 50 batches that it takes.
     assert (only(guard.findings[4:]).subjects, guard.findings[4].step) == (("spare.weight", "spare.bias"), 49)
-    assert "error[" not in capsys.readouterr().err
+    printed = capsys.readouterr().err
+    assert all(f"[{code}]:" in printed for code in FAULTS)
 
 
 def test_they_resolve_when_the_code_is_mended():

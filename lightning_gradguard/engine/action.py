@@ -10,8 +10,11 @@ from lightning_gradguard.findings import GradGuardError
 
 
 class Action:
+    """``taken`` says whether it has told the loop to stop, or made an error to raise."""
+
     def __init__(self, host: Host, options: Options, reports: Reports, ranks: Ranks) -> None:
         self._host, self._action, self._reports, self._ranks = host, options.action, reports, ranks
+        self.taken = False
 
     def ends_on(self, code: str) -> bool:
         """Whether an error with this code would end the run."""
@@ -28,6 +31,7 @@ class Action:
         ranks = self._ranks
         if self._action == "warn" or not (self._host.any_rank(bool(triggers)) if self.needs_vote else triggers):
             return None
+        self.taken = True
         # A rank that the others cannot join would wait for them forever if it only stopped.
         if self._action == "stop" and not ranks.stranded:
             self._host.stop()

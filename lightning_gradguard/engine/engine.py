@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -34,8 +35,11 @@ from lightning_gradguard.evidence.model import Model, classes_of, is_compiled
 from lightning_gradguard.evidence.non_finite import NonFiniteStep
 from lightning_gradguard.evidence.optimizers import Optimizers
 from lightning_gradguard.evidence.probes import Probes
+from lightning_gradguard.evidence.validation import Validation
 from lightning_gradguard.evidence.window import Window
-from lightning_gradguard.findings import CheckStatus
+from lightning_gradguard.findings import CheckStatus, GradGuardError
+from lightning_gradguard.reporting.report import Ending
+from lightning_gradguard.signals import Symptom
 from lightning_gradguard.source.keeping import keep_sources
 from lightning_gradguard.tracing.origins import Origins
 
@@ -71,7 +75,7 @@ class Engine:
         self._running: tuple[Observer, Readers, Incidents] | None = None
         self._joint: JointTracing | None = None
         self._state: dict[str, Any] = {}
-        self._started = self._ended = self._finished = False
+        self._started = self._ended = self.finished = self._cut_short = False
         self._lost_at: int | None = None
         self._origins, self._setting_up, self._listening = Origins(), ExitStack(), ExitStack()
         if options.trace:
@@ -111,6 +115,15 @@ class Engine:
             self._close_window(final=False)
             self._act()
 
+    def begin_validation(self) -> None:
+        self._observe(Observer.begin_validation)
+
+    def end_validation_batch(self, outputs: Any) -> None:
+        self._observe(Observer.end_validation_batch, outputs)
+
+    def end_validation(self) -> None:
+        self._observe(Observer.end_validation)
+
     def release(self) -> None:
         """Remove every hook and patch that was meant for the setup or for one batch."""
         self._setting_up.close()
@@ -120,6 +133,7 @@ class Engine:
     def end_training(self) -> None:
         self.release()
         if self._started and not self._ended:
+            self._cut_short = self._action.taken
             self._close_window(final=True)
             self._act()
 
@@ -132,15 +146,15 @@ class Engine:
                 if self._running is not None:
                     self._failures.attempt(_ITSELF, self._running[0].on_exception, exception)
         self.release()
-        if self._finished or not self._started:
+        finished, self.finished = self.finished, True
+        if finished or not (self._started or exception):
             return
-        self._finished = True
-        if not self._ended:
+        if self._started and not self._ended:
             self._close_window(final=True)
         with self._failures.undisturbed():
             # A writer may have failed on the last window.
             self._exchange.deliver(self._exchange.gather(), patient=False)
-            self._failures.attempt("summary", self._summarise)
+            self._failures.attempt("summary", self._summarise, exception)
             self._exchange.say([])
         self._reports.close()
         self._ranks.leave()
@@ -168,7 +182,7 @@ class Engine:
         assert module is not None
         self._planner.can_trace = options.trace and not setup.unreadable
         if setup.unreadable:
-            lost = {kind for kinds in FROM_READER.values() for kind in kinds} - {Losses, Optimizers}
+            lost = {kind for kinds in FROM_READER.values() for kind in kinds} - {Losses, Optimizers, Validation}
             missing.update(dict.fromkeys(lost, setup.unreadable))
             self._failures.notices.append(skipped("gradients", f"only the loss is checked: {setup.unreadable}"))
         if setup.sharded:
@@ -182,7 +196,10 @@ class Engine:
         requests = self._requests if self._reports.takes_histograms else replace(self._requests, histograms=None)
         parts = self._planner, self._failures, requests, self._judge.wants, self._origins
         readers = Readers(host, module, setup, model, *parts, may_replay=options.replay)
-        incidents = Incidents(readers, self._judge_at_once)
+        diagnosis = self._reports.diagnosis
+        readers.buffers_in_doubt = any(finding.code == "non-finite" for finding in diagnosis.inherited)
+        ignores = None if skip_step else partial(diagnosis.ignore.drops, "non-finite")
+        incidents = Incidents(readers, self._judge_at_once, ignores)
         self._running = Observer(readers, incidents, self._judge_at_once), readers, incidents
         self._listening.enter_context(step_hooks.listening(self._running[0]))
 
@@ -199,7 +216,8 @@ class Engine:
                     self._failures.attempt("histograms", merged, samples) or [], readers.histograms
                 )
 
-    def _judge_at_once(self, record: object, run_is_ending: bool = False, step: int | None = None) -> None:
+    def _judge_at_once(self, record: object, run_is_ending: bool = False, step: int | None = None) -> bool:
+        """Says whether it gave symptoms, and all of them are ignored."""
         assert self._running is not None
         readers = self._running[1]
         if self._joint is not None and isinstance(record, NonFiniteStep):
@@ -209,6 +227,8 @@ class Engine:
             signals = self._judge.judge({Model: readers.model, type(record): record})
             results = [probe.result for probe in record.probes] if isinstance(record, Probes) else []
             (self._exchange.say_before_crash if run_is_ending else self._exchange.say)([*results, *signals], step)
+        left = self._reports.diagnosis.ignore.remaining_subjects
+        return bool(signals) and all(left(signal) is None for signal in signals if isinstance(signal, Symptom))
 
     def _close_window(self, final: bool) -> None:
         """With several ranks, the exchanges here take place whatever has failed on any of them."""
@@ -244,16 +264,24 @@ class Engine:
             self._judge.missing.update(dict.fromkeys(FROM_READER[part], failed.get(part) or failed[_ITSELF]))
         self._planner.can_trace &= not failed.keys() & {"tracer", _ITSELF}
 
-    def _summarise(self) -> None:
-        module = self.host.module()
-        remarks: list[str] = []
-        if module is not None and self._options.ignore:
+    def _ending(self, exception: BaseException | None) -> Ending:
+        if exception is None:
+            return "stopped" if self._cut_short else "finished"
+        if isinstance(exception, GradGuardError) and self._action.taken:
+            return "stopped"
+        # Ctrl-C, a signal and `sys.exit` raise no `Exception`.
+        return "crashed" if isinstance(exception, Exception) else "interrupted"
+
+    def _summarise(self, exception: BaseException | None) -> None:
+        module, ending = self.host.module(), self._ending(exception)
+        remarks = [f"the run ended with `{type(exception).__name__}`"] * (ending == "crashed")
+        if module is not None and self._options.ignore and self._started:
             known = [name for named in (module.named_modules(), module.named_parameters()) for name, _ in named]
             codes = [code for check in self._judge.checks for code in check.codes]
             remarks += self._reports.diagnosis.ignore.remarks([names.clean(name) for name in known], codes)
         if self._lost_at is not None:
             remarks.append(f"the weights are not finite since step {self._lost_at}; later steps were not judged")
-        self._reports.summarise(self._planner.step, remarks)
+        self._reports.summarise(self._planner.step, ending, remarks)
 
     def _observe(self, action: Callable[..., None], *arguments: Any) -> None:
         if self._running is not None:

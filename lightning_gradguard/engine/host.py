@@ -67,6 +67,12 @@ class Host(Protocol):
     def logged(self) -> Mapping[str, Any]:
         """The latest value under each logged name."""
 
+    def last_computed(self) -> Mapping[str, Any]:
+        """Like ``logged``, but only what the loop has computed by itself."""
+
+    def monitored(self) -> Sequence[str]:
+        """The logged names that decide on checkpoints and early stopping."""
+
     def loss_divisor(self) -> int:
         """What the loss of a batch has been divided by, for accumulation."""
 

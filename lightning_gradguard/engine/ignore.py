@@ -39,14 +39,25 @@ def parse(ignore: str | Sequence[str], codes: Collection[str]) -> tuple[Entry, .
 
 
 class IgnoreList:
-    """Filters symptoms and remembers which entries did anything."""
+    """Filters symptoms and remembers which entries did anything, and the codes of the alerts that it dropped."""
 
     def __init__(self, entries: Sequence[Entry] = ()) -> None:
         self._entries = entries
         self.used: set[str] = set()
+        self.silenced: set[str] = set()
 
     def remaining_subjects(self, symptom: Symptom) -> list[str] | None:
         """The subjects that are not ignored, or None if the whole symptom is."""
+        remaining = self._remaining(symptom)
+        if remaining is None and symptom.severity != "info":
+            self.silenced.add(symptom.code)
+        return remaining
+
+    def drops(self, code: str, subjects: Sequence[str]) -> bool:
+        """Whether the entries drop a symptom of these subjects, wherever it points."""
+        return self.remaining_subjects(Symptom(code=code, severity="error", message="", subjects=subjects)) is None
+
+    def _remaining(self, symptom: Symptom) -> list[str] | None:
         for location in filter(None, (symptom.location, symptom.call, symptom.built)):
             comment = _COMMENT.search(location.source)
             if comment and (comment["codes"] is None or symptom.code in re.split(r"[\s,]+", comment["codes"])):

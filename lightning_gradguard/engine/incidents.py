@@ -6,7 +6,7 @@ Only here is a step replayed, and only when its update or the whole run is lost 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,13 +24,20 @@ from lightning_gradguard.evidence.parameters import Floats
 from lightning_gradguard.tracing.nonfinite import find_birth, find_birth_before_exception
 from lightning_gradguard.tracing.record import Trace
 
+# Each step that is told of costs a replay, and a source of NaNs may strike on every other batch.
+_FREE_REPLAYS = 5
+_BATCHES_PER_REPLAY = 100
+_MAX_KINDS = 50
+
 
 class Incidents:
     """Turns each into evidence at once.
 
     Args:
         readers: The readers of the run.
-        deliver: Takes the evidence, and whether the run ends before another window closes.
+        deliver: Takes the evidence, and whether the run ends before another window closes. Says whether ``ignore``
+            drops all that the rules make of it.
+        ignores: Whether it drops a NaN in these parameters or buffers. None if updates are dropped regardless.
 
     Attributes:
         pending: Whether the present step's gradients were not finite when they were read.
@@ -38,7 +45,9 @@ class Incidents:
         optimizers: As of the last window.
     """
 
-    def __init__(self, readers: Readers, deliver: Callable[[object, bool], None]) -> None:
+    def __init__(
+        self, readers: Readers, deliver: Callable[[object, bool], bool], ignores: Callable[[Sequence[str]], bool] | None
+    ) -> None:
         self.pending = False
         self.lost_at: int | None = None
         self.optimizers: Optimizers | None = None
@@ -47,6 +56,8 @@ class Incidents:
         self._history = NormHistory()
         self._norms: Floats = np.zeros(0)
         self._told: set[Fate] = set()
+        self._ignores, self._told_at, self._replays = ignores, 0, 0
+        self._kinds: set[tuple[str, ...]] = set()
         self._crashing = False
 
     def begin_batch(self) -> None:
@@ -76,13 +87,11 @@ class Incidents:
         if getattr(optimizer, "found_inf", None) is not None or np.isfinite(self._norms[table.indices(tensors)]).all():
             return False
         if np.isfinite(gradient_norms(tensors).each).all():
-            self._deliver(DiscardedGradient(table.parameters.select(~np.isfinite(self._norms))), False)
-        elif self._backup is not None:
+            self._deliver(DiscardedGradient(self._reached), False)
+        elif self._rescue(data, passes):
             drop_update(optimizer)
-            self._backup.restore_spoiled()
-            self._tell("always dropped" if self._history.turns_endless else "dropped", data, passes)
-        else:
-            self.lost_at = self._planner.step if self.lost_at is None else self.lost_at
+        elif self.lost_at is None:
+            self.lost_at = self._planner.step
             self._tell("applied", data, passes)
         return True
 
@@ -96,34 +105,73 @@ class Incidents:
         # A direct `loss.backward()` passes no hook on its way to this error.
         if crashes.means_no_graph(exception):
             self.no_graph(passes, None)
-        elif crashes.may_mean_nan(exception):
+        elif crashes.may_mean_nan(exception) and self.lost_at is None:
             self._tell("raised", data, passes)
 
     def end_batch(self, had_backward: bool) -> None:
         # A step that meets a NaN may also return None.
-        if self._backup is not None and (self.pending or not had_backward):
-            self._backup.restore_spoiled()
+        if self._backup is not None and (self.pending or not had_backward) and self.lost_at is None:
+            self._backup.restore_spoiled(but=lambda name: self._is_ignored([name]))
         self.pending &= self._planner.accumulating
+
+    @property
+    def _reached(self) -> list[str]:
+        return self._readers.table.parameters.select(~np.isfinite(self._norms))
+
+    def _is_ignored(self, names: Sequence[str]) -> bool:
+        return self._ignores is not None and self._ignores(names)
+
+    def _rescue(self, data: Any, passes: int) -> bool:
+        """Put the buffers back if the update is to be dropped. A NaN that is ignored must take its course."""
+        if self._backup is None or self.lost_at is not None or self._is_ignored(self._reached):
+            return False
+        undo = self._backup.restore_spoiled()
+        ignored = self._tell("always dropped" if self._history.turns_endless else "dropped", data, passes)
+        # Only the rank that bore it knows its line, with a comment that ignores it, and all must do the same.
+        if ignored and self._ignores is not None and self._readers.model.world_size == 1:
+            undo()
+            return False
+        return True
 
     def _crash(self, reason: str, missing: list[str], passes: int, loss: Tensor | None) -> None:
         if self._readers.wants(Crash):
             with self._readers.failures.undisturbed():
                 self._deliver(Crash(reason, missing, next(self._traces(passes, False, loss), None)), True)
 
-    def _tell(self, fate: Fate, data: Any, passes: int) -> None:
+    def _may_be_news(self, fate: Fate, data: Any) -> bool:
+        """While updates are dropped, the weights are intact, so a later NaN may have a source of its own."""
+        batches, sharded = self._planner.batches, self._readers.setup.sharded
+        if self._told & {"applied", "collapsed scale"} or (self._told_at == batches and fate != "raised"):
+            return False
+        if sharded:  # the ranks look for one birth together
+            return fate not in self._told if fate == "always dropped" else not self._told
+        if fate != "dropped":
+            return True
+        kind = (*self._reached, *bad_fields([data]))
+        if kind not in self._kinds and len(self._kinds) < _MAX_KINDS:
+            self._kinds.add(kind)
+            return True
+        if self._replays >= _FREE_REPLAYS + batches // _BATCHES_PER_REPLAY:
+            return False
+        self._replays += 1
+        return True
+
+    def _tell(self, fate: Fate, data: Any, passes: int) -> bool:
+        """Says whether it was told of, and ignored."""
         readers = self._readers
-        if (fate in self._told if fate == "always dropped" else self._told) or not readers.wants(NonFiniteStep):
-            return
+        if not readers.wants(NonFiniteStep) or not self._may_be_news(fate, data):
+            return False
+        self._told_at = self._planner.batches
         with readers.failures.undisturbed():
             find = find_birth_before_exception if fate == "raised" else find_birth
             birth = next(filter(None, map(find, self._traces(passes, True, None))), None)
             if birth is None and fate == "raised":
-                return
+                return False
             self._told.add(fate)
-            reached = [] if fate == "raised" else readers.table.parameters.select(~np.isfinite(self._norms))
+            reached = [] if fate == "raised" else self._reached
             fields = bad_fields([data, *readers.traces.batches]) if birth is None or birth.place == "batch" else []
             past = self._history.growth, self.optimizers, readers.gradients.loss_scale
-            self._deliver(NonFiniteStep(fate, reached, birth, fields, *past), fate == "raised")
+            return self._deliver(NonFiniteStep(fate, reached, birth, fields, *past), fate == "raised")
 
     def _traces(self, passes: int, deep: bool, loss: Tensor | None) -> Iterator[Trace]:
         return self._readers.traces.now(self._readers.table, self._planner.step, max(passes, 1), deep, loss)

@@ -12,6 +12,7 @@ from lightning_gradguard.engine.planner import Planner
 from lightning_gradguard.engine.recheck import Recheck
 from lightning_gradguard.engine.rule import Rule
 from lightning_gradguard.engine.running_rule import Evidence, RunningRule
+from lightning_gradguard.evidence.gradients import Gradients
 from lightning_gradguard.evidence.traces import Traces
 from lightning_gradguard.findings import CheckStatus, Finding
 from lightning_gradguard.signals import Recovery, Symptom, Undecided
@@ -55,7 +56,7 @@ class Judge:
         reject_duplicates(checks)
         self.checks = checks
         self.missing: dict[type, str] = {}
-        self._planner, self._failures = planner, failures
+        self._planner, self._failures, self._saw_gradient = planner, failures, False
         self.forget()
 
     def forget(self) -> None:
@@ -68,6 +69,8 @@ class Judge:
 
     def judge(self, evidence: Evidence, final: bool = False) -> list[Symptom | Recovery]:
         signals: list[Symptom | Recovery] = []
+        if not self._saw_gradient and Gradients in evidence:
+            self._saw_gradient = not (evidence[Gradients].norms <= 0).all()
         for name, rule in self.rules.items():
             said = self._run(rule, name, evidence, final)
             if (recheck := self._rechecks.get(name)) is not None:
@@ -106,15 +109,18 @@ class Judge:
             if symptom.rule in self.rules:
                 self.rules[symptom.rule].note(symptom)
 
-    def statuses(self, findings: Sequence[Finding], explained: Mapping[str, str]) -> list[CheckStatus]:
+    def statuses(
+        self, findings: Sequence[Finding], explained: Mapping[str, str], ignored: Collection[str]
+    ) -> list[CheckStatus]:
+        """``ignored`` has the codes of the warnings and errors that were dropped."""
         return [
-            _found(check, findings, explained) or self._without_finding(check, rules, findings)
+            _found(check, findings, explained) or self._without_finding(check, rules, findings, ignored)
             for check, rules in zip(self.checks, self._by_check, strict=True)
             if check.codes
         ]
 
     def _without_finding(
-        self, check: AnyCheck, rules: Sequence[RunningRule], findings: Sequence[Finding]
+        self, check: AnyCheck, rules: Sequence[RunningRule], findings: Sequence[Finding], ignored: Collection[str]
     ) -> CheckStatus:
         name = name_of(check)
         lacking = [self.missing[need] for rule in rules for need in rule.required if need in self.missing]
@@ -122,16 +128,21 @@ class Judge:
         failed = self._failures.failed
         reasons = [reason for reason in lacking if reason in failed.values()]
         reasons += [failed[rule.name] for rule in rules if rule.name in failed]
+        reasons += lacking
         reasons += [rule.doubt.reason for rule in judged if isinstance(rule.doubt, Undecided)]
-        reasons += [] if judged else lacking if rules else ["it has neither `examine` nor `rules`"]
+        reasons += [] if rules else ["it has neither `examine` nor `rules`"]
         if reasons:
             return CheckStatus(name, "skipped", reasons[0])
-        early = [progress for rule in rules if (progress := rule.progress) and not self.missing.keys() & rule.required]
+        early = [progress for rule in rules if (progress := rule.progress)]
         if early or not judged:
             seen, needed = max(((each.seen, each.needed) for each in early), key=lambda pair: pair[1], default=(0, 1))
             return CheckStatus(name, "too few steps", f"{seen} of {needed}")
+        if not self._saw_gradient and any(Gradients in rule.needs for rule in rules):
+            return CheckStatus(name, "skipped", "no parameter has had a gradient")
         count = sum(finding.code in check.codes for finding in findings)
-        return CheckStatus(name, "passed", f"with {count} info" if count else "")
+        details = [f"with {count} info"] * bool(count)
+        details += [f"apart from the ignored {code}" for code in check.codes if code in ignored]
+        return CheckStatus(name, "passed", "; ".join(details))
 
 
 def _found(check: AnyCheck, findings: Sequence[Finding], explained: Mapping[str, str]) -> CheckStatus | None:
@@ -139,5 +150,7 @@ def _found(check: AnyCheck, findings: Sequence[Finding], explained: Mapping[str,
     counts = Counter(finding.code for finding in own)
     found = [code if count == 1 else f"{code} ({count})" for code, count in counts.items()]
     found += [f"{code} (explained by {explained[code]})" for code in check.codes if code in explained.keys() - counts]
-    resolved = bool(own) and all(finding.resolved_step is not None for finding in own)
+    causes = {explained[code] for code in check.codes if code in explained.keys() - counts}
+    behind = own + [finding for finding in findings if finding.code in causes and finding.severity != "info"]
+    resolved = bool(behind) and all(finding.resolved_step is not None for finding in behind)
     return CheckStatus(name_of(check), "found", ", ".join(found) + "; resolved" * resolved) if found else None

@@ -36,7 +36,7 @@ class Observer:
         deliver: Takes evidence that is judged at once.
     """
 
-    def __init__(self, readers: Readers, incidents: Incidents, deliver: Callable[[object], None]) -> None:
+    def __init__(self, readers: Readers, incidents: Incidents, deliver: Callable[[object], object]) -> None:
         self._readers, self._incidents, self._deliver = readers, incidents, deliver
         self._host, self._planner, self._failures = readers.host, readers.planner, readers.failures
         self._attempt = self._failures.attempt
@@ -167,6 +167,21 @@ class Observer:
     def note_loss(self, outputs: Any) -> None:
         planner, divisor = self._planner, self._host.loss_divisor()
         self._attempt("losses", self._readers.losses.note_batch, planner.step, outputs, divisor, planner.closing)
+
+    def begin_validation(self) -> None:
+        if (reader := self._readers.validation) is not None:
+            self._attempt("validation", reader.begin, self._host.last_computed())
+
+    def end_validation_batch(self, outputs: Any) -> None:
+        if (reader := self._readers.validation) is not None:
+            self._attempt("validation", reader.note_batch, outputs)
+
+    def end_validation(self) -> None:
+        if (reader := self._readers.validation) is not None:
+            known = self._host.last_computed(), self._host.monitored(), self._readers.module
+            validation = self._attempt("validation", reader.take, *known)
+            if validation is not None and self._incidents.lost_at is None:
+                self._deliver(validation)
 
     def release(self) -> None:
         """Remove everything that was installed for the present batch."""

@@ -29,7 +29,7 @@ class Requests:
     """The checks' settings, as far as they decide what is read. Each is None unless a check gives it.
 
     Attributes:
-        monitor: The logged name or metric to read in place of the loss.
+        monitor: The logged name or metric to read beside the loss.
         skip_step: Whether an update that holds a NaN is always dropped, or only if the run then ends.
     """
 

@@ -33,6 +33,7 @@ from lightning_gradguard.evidence.shards import Shard
 from lightning_gradguard.evidence.traces import TraceReader
 from lightning_gradguard.evidence.unregistered import find_unregistered
 from lightning_gradguard.evidence.updates import UpdateReader, Updates
+from lightning_gradguard.evidence.validation import Validation, ValidationReader
 from lightning_gradguard.evidence.window import Window
 from lightning_gradguard.tracing.origins import Origins
 from lightning_gradguard.tracing.sharding import Gathered
@@ -40,6 +41,7 @@ from lightning_gradguard.tracing.sharding import Gathered
 FROM_READER: dict[str, tuple[type, ...]] = {
     "losses": (Losses,),
     "optimizers": (Optimizers,),
+    "validation": (Validation,),
     "gradients": (Gradients, Window),
     "updates": (Updates, Window),
     "graphs": (Graphs,),
@@ -62,6 +64,7 @@ class Readers:
         model: As of the last window.
         table: The parameters, likewise.
         compares_loss: Whether the loss is compared with chance.
+        buffers_in_doubt: Whether the buffers are read at the end of this window even if it has no NaN.
         graphs: Those read in this window.
     """
 
@@ -85,10 +88,12 @@ class Readers:
         self.losses = LossReader(module, host.logged, requests.monitor, host.manual)
         shapes = host.true_shapes if setup.sharded else None
         self.traces = TraceReader(module, host.replay if may_replay else None, host.device, shapes)
+        self.validation = ValidationReader() if wants(Validation) else None
+        self.buffers_in_doubt = False
         self.leftovers = LeftoverReader() if wants(Leftovers) else None
         self.epochs = EpochReader() if wants(EpochChange) else None
         self.graphs: list[LossGraph] | None = [] if wants(Graphs) else None
-        self.compares_loss = requests.monitor is None and not setup.sharded
+        self.compares_loss = not setup.sharded
         pieces = host.world_size if setup.sharded else 1
         self.histograms = HistogramReader(requests.histograms.max_parameters, pieces) if requests.histograms else None
         self.rounds: dict[Task, RoundReader] = {}
@@ -136,7 +141,9 @@ class Readers:
                 self.graphs = []
             if gradients is not None and self.wants(SpoiledBuffers) and not self.setup.sharded:
                 finite = np.isfinite(gradients.norms).all() and (losses is None or np.isfinite(losses.values).all())
-                records.append(attempt("buffers", read_buffers, self.module) if gradients.idle or not finite else None)
+                if gradients.idle or not finite or self.buffers_in_doubt:
+                    records.append(attempt("buffers", read_buffers, self.module))
+                self.buffers_in_doubt = False
         return {type(record): record for record in records if record is not None}
 
     def shard(self, gradients: Gradients, updates: Updates, samples: list[Sample]) -> Shard:

@@ -19,7 +19,7 @@ from lightning_gradguard.evidence.histograms import Histogram, HistogramReader
 from lightning_gradguard.evidence.numerics import FROZEN
 from lightning_gradguard.evidence.window import Window
 from lightning_gradguard.findings import SEVERITY_RANK, CheckStatus, Finding, ProbeResult
-from lightning_gradguard.reporting.report import Report
+from lightning_gradguard.reporting.report import Ending, Report
 from lightning_gradguard.reporting.reporter import Reporter
 from lightning_gradguard.signals import Recovery, Symptom
 
@@ -105,14 +105,15 @@ class Reports:
             self._publish(step)
 
     def statuses(self) -> list[CheckStatus]:
-        return self._judge.statuses(self.diagnosis.findings, self.diagnosis.explained)
+        diagnosis = self.diagnosis
+        return self._judge.statuses(diagnosis.findings, diagnosis.explained, diagnosis.ignore.silenced)
 
-    def summarise(self, step: int, remarks: Sequence[str]) -> None:
+    def summarise(self, step: int, ending: Ending, remarks: Sequence[str]) -> None:
         if inherited := self.diagnosis.inherited:
             self._reporter.announce(inherited)
             codes = ", ".join(dict.fromkeys(finding.code for finding in inherited))
             remarks = [*remarks, f"from before the resume, and neither seen again nor resolved since: {codes}"]
-        self._publish(step, final=True, remarks=remarks)
+        self._publish(step, ending, remarks)
 
     def close(self) -> None:
         self._reporter.close()
@@ -132,14 +133,14 @@ class Reports:
             if results.in_child and (self._host.rank == 0 if aloud is None else aloud):
                 results.hand_over()
 
-    def _publish(self, step: int, final: bool = False, remarks: Sequence[str] = ()) -> None:
+    def _publish(self, step: int, ending: Ending | None = None, remarks: Sequence[str] = ()) -> None:
         report = Report(
             step=step,
             batches=self.batches,
-            final=final,
+            ending=ending,
             findings=self.diagnosis.findings,
             probes=list(self._probes.values()),
-            checks=self.statuses(),
+            checks=self.statuses() if self.batches else (),
             frozen=self._frozen,
             remarks=remarks,
         )

@@ -9,6 +9,7 @@ import uuid
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +23,17 @@ class Results:
     Lightning returns nothing of a callback from a spawned process, so the child leaves them in a file whose name was
     fixed before it started. That also works when the child raises.
 
+    A fit of a copy of the callback, or one that overlaps another, has a branch, so that no model hides another's fault.
+
     Attributes:
-        original: The results of the callback that this one's was copied from, which get the same.
+        model: The name of the trained module's class, if it is known.
         in_child: This is a spawned process's copy, which must not take what is left for the parent.
     """
 
     def __init__(self) -> None:
-        self.original: Results | None = None
+        self.model = ""
+        self._branches: list[Results] = []
+        self._is_of_fit = False
         self.in_child = False
         self._findings: Sequence[Finding] = ()
         self._probes: Sequence[ProbeResult] = ()
@@ -37,18 +42,37 @@ class Results:
 
     @property
     def findings(self) -> Sequence[Finding]:
-        self._collect()
-        return self._findings
+        fits = self._fits() or [self]
+        return [
+            replace(finding, notes=(*finding.notes, f"this is in a fit of `{fit.model}`"))
+            if len(fits) > 1 and fit.model
+            else finding
+            for fit in fits
+            for finding in fit._findings
+        ]
 
     @property
     def probes(self) -> Sequence[ProbeResult]:
+        return [probe for fit in self._fits() or [self] for probe in fit._probes]
+
+    def branch(self) -> Results:
+        """It shows what these do until it has a fit of its own."""
+        branch = Results()
+        branch._findings, branch._probes = self.findings, self.probes
+        self._branches.append(branch)
+        return branch
+
+    def start_afresh(self) -> Results:
+        for fit in self._fits():
+            fit._is_of_fit = False
+        return self
+
+    def _fits(self) -> list[Results]:
         self._collect()
-        return self._probes
+        return [self] * self._is_of_fit + [fit for branch in self._branches for fit in branch._fits()]
 
     def update(self, findings: Sequence[Finding], probes: Sequence[ProbeResult]) -> None:
-        self._findings, self._probes = findings, probes
-        if self.original is not None:
-            self.original.update(findings, probes)
+        self._findings, self._probes, self._is_of_fit = findings, probes, True
 
     def hand_over(self) -> None:
         """Leave the results for the parent. Without room for the file, they are still printed and logged."""
@@ -70,6 +94,7 @@ class Results:
     def restore(self, state: dict[str, Any]) -> None:
         self._name = state["file"]
         self._take(state["findings"], state["probes"])
+        self._is_of_fit = False
 
     def _take(self, findings: list[Any], probes: list[Any]) -> None:
         self.update([from_plain(Finding, f) for f in findings], [from_plain(ProbeResult, p) for p in probes])

@@ -11,9 +11,15 @@ import numpy as np
 from lightning_gradguard.common.plain import to_plain
 from lightning_gradguard.engine.rule import Rule, Verdict
 from lightning_gradguard.evidence.gradients import Gradients
+from lightning_gradguard.evidence.graph import Graphs
+from lightning_gradguard.evidence.leftovers import Leftovers
+from lightning_gradguard.evidence.losses import Losses
 from lightning_gradguard.evidence.model import Model
+from lightning_gradguard.evidence.optimizers import Optimizers
 from lightning_gradguard.evidence.parameters import Parameters, realign
 from lightning_gradguard.evidence.traces import Suspicion, Traces
+from lightning_gradguard.evidence.updates import Updates
+from lightning_gradguard.evidence.window import Window
 from lightning_gradguard.signals import Recovery, Symptom, TooEarly, Unchanged, Undecided
 
 Evidence = Mapping[type, Any]
@@ -21,6 +27,8 @@ Evidence = Mapping[type, Any]
 
 # These are always at hand, and so are no occasion to judge.
 _BACKGROUND = (Model, Traces)
+# Other evidence comes only when something happens, so that its absence is no reason to doubt.
+_OF_EACH_WINDOW = {Gradients, Updates, Losses, Optimizers, Graphs, Leftovers, Window}
 
 
 class RunningRule:
@@ -90,7 +98,10 @@ class RunningRule:
         if isinstance(self.doubt, TooEarly):
             return self.doubt
         short = Gradients in self.required and self.rule.batches < self.rule.patience
-        return TooEarly(self.rule.batches, self.rule.patience) if short else None
+        if short:
+            return TooEarly(self.rule.batches, self.rule.patience)
+        awaited = set(self.required).difference(_BACKGROUND)
+        return TooEarly(0, 1) if not self.judged and awaited and awaited <= _OF_EACH_WINDOW else None
 
     @property
     def saved_fields(self) -> list[str]:

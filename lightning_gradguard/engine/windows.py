@@ -83,4 +83,5 @@ def _mean(own: Losses, losses: Sequence[Losses]) -> Losses:
     batches, owner = np.unique(np.vstack(keys), axis=0, return_inverse=True)
     owner = owner.reshape(-1)
     totals = np.bincount(owner, np.concatenate([one.values for one in losses]))
-    return replace(own, steps=batches[:, 0], values=totals / np.maximum(np.bincount(owner), 1))
+    monitored = own.monitored and _mean(own.monitored, [one.monitored for one in losses if one.monitored])
+    return replace(own, steps=batches[:, 0], values=totals / np.maximum(np.bincount(owner), 1), monitored=monitored)

@@ -1,4 +1,4 @@
-"""The loss, or a monitored value, of each batch. It stays on the device until the window ends."""
+"""The loss of each batch, and a monitored value beside it. They stay on the device until the window ends."""
 
 from __future__ import annotations
 
@@ -30,9 +30,10 @@ class Losses:
         values: That of each batch that had one.
         steps: The step of each.
         name: The logged name that they come from, if they were not returned.
-        monitor: Whether the user has asked for a logged ``"name"`` or a ``"metric"`` in place of the loss.
+        monitor: In ``monitored``, whether the values are those of a logged ``"name"`` or of a ``"metric"``.
         beats_chance: Whether one of the batches was seen to do clearly better than a constant prediction. None if the
             loss has no term for which that means anything.
+        monitored: The values that ``ConstantLoss`` is to judge instead, if the user has named any.
     """
 
     values: Floats
@@ -40,6 +41,7 @@ class Losses:
     name: str = ""
     monitor: str = ""
     beats_chance: bool | None = False
+    monitored: Losses | None = None
 
 
 class LossReader:
@@ -48,7 +50,7 @@ class LossReader:
     Args:
         module: The model, which may hold the monitored metric.
         logged: Gives the latest logged values by name.
-        monitor: The logged name or metric to take instead of the loss.
+        monitor: The logged name or metric to read beside the loss.
         manual: Whether the user's step calls backward itself.
 
     Attributes:
@@ -60,19 +62,20 @@ class LossReader:
     ) -> None:
         self.beats_chance: bool | None = False
         self._module, self._logged, self._monitor, self._manual = module, logged, monitor, manual
-        self._name = type(monitor).__name__ if isinstance(monitor, Metric) else monitor or ""
+        self._name = ""
         self._values: list[tuple[int, Tensor, int]] = []
+        self._monitored_values: list[tuple[int, Tensor, int]] = []
         self._backward_loss: Tensor | None = None
         self._backwards = 0
         self._ever_direct = False
-        self._last_seen: Tensor | None = None
+        self._last_seen: dict[str, Tensor] = {}
         self._metric = monitor if isinstance(monitor, Metric) else None
         self._metric_updates = 0
 
     def note_backward(self, loss: Tensor, loss_scale: Tensor | None) -> None:
         self._backwards += 1
         if self._backward_loss is None:
-            value = _scalar(loss)
+            value = scalar(loss)
             self._backward_loss = value if value is None or loss_scale is None else value / loss_scale
 
     def note_batch(self, step: int, outputs: Any, divisor: int, closing: bool) -> None:
@@ -81,36 +84,39 @@ class LossReader:
         backwards, self._backwards = self._backwards, 0
         if backwards > 1 and not self._manual:
             outputs = backward_loss  # LBFGS returns the loss after its step, which hides the progress of the first
-        factor = 1
-        if self._monitor is not None:
-            value = self._monitored(closing)
-        else:
-            value = _scalar(outputs.get("loss") if isinstance(outputs, (dict, Mapping)) else outputs)
-            value, factor = (backward_loss, 1) if value is None else (value, divisor)
-            self._ever_direct |= value is not None
-            if not self._ever_direct:
-                value = self._logged_loss()
+        value = loss_in(outputs)
+        value, factor = (backward_loss, 1) if value is None else (value, divisor)
+        self._ever_direct |= value is not None
+        if not self._ever_direct:
+            value = self._logged_loss()
         if value is not None:
             self._values.append((step, value, factor))
+        if self._monitor is not None and (value := self._monitored(closing)) is not None:
+            self._monitored_values.append((step, value, 1))
 
     def take(self) -> Losses:
-        taken, self._values = self._values, []
+        count, taken = len(self._values), self._values + self._monitored_values
+        self._values, self._monitored_values = [], []
         values = fetch([value for _, value, _ in taken]) * np.array([factor for _, _, factor in taken])
         steps = np.array([step for step, _, _ in taken], dtype=np.int64)
-        monitor = "" if self._monitor is None else "name" if isinstance(self._monitor, str) else "metric"
-        return Losses(values, steps, self._name, monitor, self.beats_chance)
+        monitored = None
+        if isinstance(self._monitor, str):
+            monitored = Losses(values[count:], steps[count:], self._monitor, "name")
+        elif self._monitor is not None:
+            monitored = Losses(values[count:], steps[count:], type(self._monitor).__name__, "metric")
+        return Losses(values[:count], steps[:count], self._name, "", self.beats_chance, monitored)
 
     def _logged_loss(self) -> Tensor | None:
         logged = self._logged()
         if not self._name:
             names = [name for name in logged if "loss" in name.lower() and not _VALIDATION.search(name.lower())]
             self._name = min(names, key=len, default="")
-        return self._if_new(logged.get(self._name))
+        return self._if_new("loss", logged.get(self._name))
 
     def _monitored(self, closing: bool) -> Tensor | None:
         if isinstance(self._monitor, str):
             if self._monitor in (logged := self._logged()):
-                return self._if_new(logged[self._monitor])
+                return self._if_new("monitor", logged[self._monitor])
             if self._metric is None and closing:
                 named = modules_of(self._module).get(self._monitor)
                 self._metric = named if isinstance(named, Metric) else None
@@ -118,26 +124,31 @@ class LossReader:
         if metric is None:
             return None
         if metric._forward_cache is not None:
-            return self._if_new(metric._forward_cache)
+            return self._if_new("monitor", metric._forward_cache)
         if not closing or metric.update_count in (0, self._metric_updates):
             return None
         self._metric_updates = metric.update_count
         # A copy computes on this rank alone, and leaves the metric's cache as it is.
         copy = metric.clone()
         copy.sync_on_compute = copy._to_sync = False
-        return _scalar(copy.compute())
+        return scalar(copy.compute())
 
-    def _if_new(self, value: object) -> Tensor | None:
+    def _if_new(self, series: str, value: object) -> Tensor | None:
         """A logged value stays in place until the next one, which has other memory while this one is held."""
         if not isinstance(value, Tensor):
             return None
-        if self._last_seen is not None and value.data_ptr() == self._last_seen.data_ptr():
+        if series in self._last_seen and value.data_ptr() == self._last_seen[series].data_ptr():
             return None
-        self._last_seen = value.detach()
-        return _scalar(value)
+        self._last_seen[series] = value.detach()
+        return scalar(value)
 
 
-def _scalar(value: object) -> Tensor | None:
+def loss_in(outputs: object) -> Tensor | None:
+    """The loss in what a step has returned."""
+    return scalar(outputs.get("loss") if isinstance(outputs, (dict, Mapping)) else outputs)
+
+
+def scalar(value: object) -> Tensor | None:
     """A copy, since a CUDA graph writes its next loss to the same memory, or frees it."""
     if not isinstance(value, Tensor):
         return torch.tensor(float(value), device="cpu") if isinstance(value, Real) else None

@@ -26,7 +26,7 @@ Fate = Literal["applied", "dropped", "always dropped", "raised", "collapsed scal
 
 @dataclass(frozen=True)
 class NonFiniteStep:
-    """A step that a NaN or Inf has spoilt. Only the first is told of, and one more if all updates are dropped.
+    """A step that a NaN or Inf has spoilt. Once the weights are lost, no more are told of.
 
     Attributes:
         fate: An optimizer applies it; we drop this update, or every one; the step raised; the scaler gives up; or

@@ -20,7 +20,7 @@ class Window(Gradients):
         steps: The step of each row.
         norms: The gradients' L2 norms: -1 where there is none, -2 for a frozen parameter.
         held: The parameters that some optimizer holds.
-        losses: The loss of each batch that had one, or the monitored values.
+        losses: The loss of each batch that had one.
         moved: The weights differ from those of the last window.
         still: They are proven identical.
         applied: The gradient norms as one optimizer step found them; NaN where no step was inspected.

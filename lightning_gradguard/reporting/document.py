@@ -20,6 +20,7 @@ def document(report: Report) -> dict[str, Any]:
         "step": int(report.step),
         "batches": report.batches,
         "final": report.final,
+        "ending": report.ending,
         "findings": [_finding(finding) for finding in report.worst_first],
         "probes": to_plain(list(report.probes)),
         "checks": to_plain(list(report.checks)),

@@ -5,12 +5,20 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from lightning_gradguard.evidence.histograms import Histogram
 from lightning_gradguard.evidence.window import Window
 from lightning_gradguard.findings import SEVERITY_RANK, CheckStatus, Finding, ProbeResult
 
 PREFIX = "gradguard"
+
+Ending = Literal["finished", "stopped", "interrupted", "crashed"]
+_CUT_SHORT = {
+    "stopped": "; `action` stopped the run",
+    "interrupted": "; the run was interrupted",
+    "crashed": "; the run crashed",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,19 +27,23 @@ class Report:
 
     Attributes:
         batches: How many batches this call of ``fit`` has seen.
-        final: Training has ended.
+        ending: How training has ended, if it has. It is ``"stopped"`` only by ``action``.
         frozen: The modules and parameters that require no gradient.
         remarks: Further lines for the summary.
     """
 
     step: int
     batches: int
-    final: bool = False
+    ending: Ending | None = None
     findings: Sequence[Finding] = ()
     probes: Sequence[ProbeResult] = ()
     checks: Sequence[CheckStatus] = ()
     frozen: Sequence[str] = ()
     remarks: Sequence[str] = ()
+
+    @property
+    def final(self) -> bool:
+        return self.ending is not None
 
     @property
     def errors(self) -> int:
@@ -51,6 +63,7 @@ class Report:
         standing = " and ".join(parts) or f"no {'open ' * bool(resolved)}errors or warnings"
         undecided = sum(status.outcome == "too few steps" for status in self.checks)
         caveat = f"; too few steps for {undecided} check{'s' * (undecided > 1)}" if undecided and not parts else ""
+        caveat = _CUT_SHORT.get(self.ending or "", "") + caveat
         return f"{standing} after {batches}" + f" ({resolved} resolved)" * bool(resolved) + caveat
 
 

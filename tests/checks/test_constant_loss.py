@@ -174,6 +174,16 @@ def test_a_metric_that_is_only_updated_is_watched_and_left_as_it_is():
     assert model.accuracy.update_count == 300
 
 
+@pytest.mark.parametrize(("name", "severity"), [("accuracy", "info"), ("train_loss", "warning")])
+def test_only_a_monitored_loss_is_compared_with_the_loss_of_chance(name, severity):
+    class Model(Classifier):
+        def training_step(self, batch, batch_idx):
+            self.log(name, torch.tensor(3.0).log() + 0.001 * (-1) ** batch_idx)
+            return self.loss(batch)
+
+    assert only(watch(ConstantLoss(monitor=name), Model(), steps=120).findings).severity == severity
+
+
 def test_a_value_logged_once_is_not_taken_for_a_constant_one():
     class Model(Classifier):
         def training_step(self, batch, batch_idx):

@@ -3,12 +3,12 @@ import math
 import lightning as L
 import pytest
 import torch
-from kit import Classifier, ManualClassifier, alerts, fingerprint, fit, marked_line, only, with_scaler
+from kit import Classifier, ManualClassifier, alerts, fingerprint, fit, marked_line, only, status_of, with_scaler
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_gradguard import GradGuard, GradGuardError, NonFinite, explain
+from lightning_gradguard import ConstantLoss, GradGuard, GradGuardError, NonFinite, explain
 
 
 def spoiled(at_batch=7, value=math.nan):
@@ -230,10 +230,70 @@ def test_raise_keeps_the_model_finite():
     assert_finite(model.state_dict())
 
 
-def test_an_ignored_nan_is_not_dropped():
-    model = Classifier()
-    fit(model, GradGuard(action="stop", ignore="non-finite"), steps=12, data=spoiled())
-    assert model.head.weight.isnan().all()
+class Excused(Normalised):
+    def forward(self, x):
+        return super().forward(x.log() if self.global_step == 3 else x)  # gradguard: ignore[non-finite]
+
+
+class PartlySpoilt(Normalised):
+    def on_before_backward(self, loss):
+        if self.global_step == 3:
+            self.encoder[0].bias.grad = torch.full((16,), math.nan)
+
+
+@pytest.mark.parametrize(
+    ("kind", "ignore"),
+    [
+        (PartlySpoilt, "non-finite"),
+        (PartlySpoilt, "non-finite:encoder"),
+        (PartlySpoilt, ["encoder", "head"]),
+        (Excused, ()),
+    ],
+)
+def test_an_ignored_nan_changes_no_training(kind, ignore):
+    def run(*callbacks):
+        L.seed_everything(1, verbose=False)
+        trainer = fit(kind(), *callbacks, steps=7)
+        return fingerprint(trainer), trainer.global_step
+
+    guard = GradGuard(action="stop", ignore=ignore)
+    assert run(guard) == run()
+    assert alerts(guard) == []
+
+
+def test_each_source_is_a_finding_and_a_frequent_one_is_replayed_only_now_and_then():
+    steps = []
+
+    class Model(Classifier):
+        def forward(self, x):
+            steps.append(self.global_step)
+            hidden = self.encoder(x)
+            hidden = logarithm(hidden) if self.global_step % 2 else hidden
+            return self.head(untaken_branch(hidden) if self.global_step in (2, 40) else hidden)
+
+    guard = GradGuard(non_finite=NonFinite(skip_step=True))
+    fit(Model(), guard, steps=40, data=spoiled(at_batch=30))
+    lines = [finding.location and finding.location.line for finding in alerts(guard)]
+    assert lines == [marked_line(logarithm), marked_line(untaken_branch), None]
+    assert len(steps) < 50
+
+
+def test_a_monitor_does_not_hide_the_loss():
+    class Model(Classifier):
+        def loss(self, batch):
+            self.log("noise", torch.rand(()))
+            return super().loss(batch) + math.inf
+
+    assert "every batch" in found(Model(), 30, GradGuard(constant_loss=ConstantLoss(monitor="noise"))).message
+
+
+def test_a_short_run_whose_loss_is_never_finite_has_not_passed():
+    class Model(Classifier):
+        def loss(self, batch):
+            return super().loss(batch) + math.nan
+
+    fit(Model(), check := NonFinite(), steps=5)
+    assert str(status_of(check)) == "too few steps (5 of 25)"
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -17,7 +17,7 @@ from tensorboard.compat.proto.types_pb2 import DT_UINT8
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
-from lightning_gradguard import Check, GradCheck, GradGuard, Location, Recovery, Symptom
+from lightning_gradguard import Check, GradCheck, GradGuard, Location, NonFinite, Recovery, Symptom
 from lightning_gradguard.dashboard import records
 
 pytestmark = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium on the PATH")
@@ -98,6 +98,14 @@ def logs(tmp_path_factory):
     large.unused = nn.Parameter(torch.ones(1))
     large.encoder.extend(nn.LayerNorm(16) for _ in range(1000))
     train(logs, "large", large, Passing(), steps=2)
+
+    class Crashing(Classifier):
+        def on_train_end(self):
+            raise KeyError
+
+    with pytest.raises(KeyError):
+        train(logs, "crashed", Crashing(), NonFinite(), steps=2)
+    train(logs, "finished", Classifier(), NonFinite(), steps=2)
 
     copytree(Path(__file__).parent / "format_1", logs / "format_1")
     with SummaryWriter(logs / "foreign") as writer:
@@ -180,13 +188,20 @@ def check_other_runs(tab):
     expect(tab.locator(".name")).to_have_count(1)
     tab.get_by_label("Filter").fill("")
 
+    for run, verdict, tone in [("crashed", "The run crashed", "error"), ("finished", "No errors or warnings", "good")]:
+        choose(tab, run)
+        expect(tab.locator("h1")).to_have_text(verdict)
+        expect(tab.locator(".verdict .dot")).to_have_class(f"dot {tone}")
+
     choose(tab, "format_1")
+    expect(tab.locator("header")).to_contain_text("ended at step")
     expect(tab.locator("pre")).to_have_text("return self.head(self.encoder(x).detach())")
     expect(tab.locator(".name")).to_have_text(ROWS[-4:])
 
     choose(tab, "unreadable")
     expect(tab.locator("main .problem")).to_contain_text(["it has format 99", "its data is damaged"])
-    assert sorted(tab.locator("option").all_inner_texts()) == ["faulty", "format_1", "large", "unreadable"]
+    runs = ["crashed", "faulty", "finished", "format_1", "large", "unreadable"]
+    assert sorted(tab.locator("option").all_inner_texts()) == runs
 
 
 @pytest.mark.parametrize("options", [[], ["--load_fast=false", "--path_prefix=/a/b"]], ids=["default", "slow-prefixed"])

@@ -27,6 +27,17 @@ def test_it_is_said_once_and_healthy_training_gets_nothing_else(name, capsys):
     printed = capsys.readouterr().err
     assert printed.count("[check-skipped]") == 1
     assert "skipped" in only([line for line in printed.splitlines() if "MissingGradients" in line])
+    assert "passed" not in printed.replace("ConstantLoss        passed", "")
+
+
+def test_a_loss_that_turns_nan_is_an_error():
+    class Model(Classifier):
+        def loss(self, batch):
+            return super().loss(batch) * (float("nan") if self.global_step >= 3 else 1)
+
+    guard = GradGuard()
+    fit(Model(), guard, strategy=stand_in("DeepSpeedStrategy"), steps=30)
+    assert (only(alerts(guard)).code, only(alerts(guard)).severity) == ("non-finite", "error")
 
 
 def test_the_loss_is_still_judged_and_absent_gradients_are_not():

@@ -46,7 +46,7 @@ def test_what_reads_format_1_can_read_todays_file():
     for report in (old, new):
         report["findings"][0]["location"].pop("span")  # Python 3.10 gives no columns
         report["findings"][0]["notes"].append("")
-    assert shape(new) == shape(old)
+    assert shape({key: new[key] for key in old}) == shape(old)
 
 
 def test_the_file_is_current_during_training_and_is_replaced_rather_than_rewritten():

@@ -34,7 +34,7 @@ FINDINGS = [
 REPORT = Report(
     step=129,
     batches=130,
-    final=True,
+    ending="finished",
     findings=FINDINGS,
     probes=[ProbeResult(subject="head", verdict="passed", reason="the gradients agree", seconds=0.0123)],
     checks=[

@@ -29,6 +29,10 @@ _REMEMBERED_UPDATES = 5
 _TRACED_BATCHES = 3
 _NEW_LEVEL = 0.15
 _STEPS_BETWEEN_TRACES = 100
+_COMPETING = "the loss is flat, as is normal when optimizers compete"
+_SIGNED = "the loss is flat and changes sign, as a policy's does"
+NEED_NOT_FALL = (_COMPETING, _SIGNED)
+"""The reasons for no verdict that a longer run would not remove."""
 
 
 class StuckLoss(Rule):
@@ -69,7 +73,7 @@ class StuckLoss(Rule):
     def judge(
         self, losses: Losses, optimizers: Optimizers, traces: Traces, model: Model, updates: Updates | None
     ) -> Iterator[Verdict]:
-        history = self.history
+        history, losses = self.history, losses.monitored or losses
         history.extend(losses.steps.tolist(), losses.values.tolist())
         if not history.count or not len(losses.values):
             yield Unchanged() if history.count else Undecided(_nothing_seen(losses))
@@ -148,7 +152,8 @@ class StuckLoss(Rule):
         history = self.history
         if not history.stalled:
             return None
-        known = self.known or Standing(chance=_uniform_guess(optimizers.parameters, history))
+        is_loss = not losses.monitor or "loss" in losses.name.lower()
+        known = self.known or Standing(chance=_uniform_guess(optimizers.parameters, history) if is_loss else "")
         if history.learned and not self._at_chance and not known.broadcast:
             return None
         if reason := _reason_to_decline(optimizers, history):
@@ -206,9 +211,9 @@ def _nothing_seen(losses: Losses) -> str:
 def _reason_to_decline(optimizers: Optimizers, history: LossHistory) -> str:
     steps = [optimizer.last_step for optimizer in optimizers if optimizer.last_step is not None]
     if len(steps) > 1 and (optimizers.passes > 1 or len(set(steps)) > 1):
-        return "the loss is flat, as is normal when optimizers compete"
+        return _COMPETING
     if history.changes_sign:
-        return "the loss is flat and changes sign, as a policy's does"
+        return _SIGNED
     return "the loss is flat, but the learning rate is still warming up" if warming_up(optimizers) else ""
 
 

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import ast
+import math
 from collections.abc import Iterator
 
 from lightning_gradguard.engine.rule import Rule, Verdict, setting
 from lightning_gradguard.evidence.gradients import Gradients
 from lightning_gradguard.evidence.model import Model
-from lightning_gradguard.source.locate import locate_function
+from lightning_gradguard.source.calls import calls_in
+from lightning_gradguard.source.locate import code_of, locate_function, syntax_of
 
 
 class NoBackward(Rule):
-    """A `training_step` that returns nothing, or runs no backward pass, is a warning after 50 batches in a row."""
+    """A `training_step` that returns nothing, or runs no backward pass, is an error after 50 batches.
+
+    If its source has a way to train, it may be filling a buffer first. That is a warning, until half of the run has
+    passed without a backward pass.
+    """
 
     code = "no-gradient"
     needs = (Gradients, Model)
@@ -23,7 +30,9 @@ class NoBackward(Rule):
         self.idle = 0 if len(gradients.norms) else self.idle + gradients.idle
         # Once there has been a backward pass, a stretch without is likelier to be the data's doing.
         if self.idle >= self.patience * (3 if self.batches else 1) and gradients.held.any():
-            yield self.warning(
+            late = gradients.final or 2 * self.idle >= (model.planned_steps or math.inf)
+            yield self.symptom(
+                "error" if not self.batches and (late or not _can_train(model)) else "warning",
                 f"{{subjects}} {{gets|get}} no gradient: no backward pass has run for {self.idle} batches",
                 gradients.parameters.select(gradients.held),
                 location=locate_function(getattr(model.classes[""], "training_step", None)),
@@ -31,3 +40,19 @@ class NoBackward(Rule):
                 hint="call `self.manual_backward(loss)`" if model.manual else "return the loss from `training_step`",
                 notes=[] if model.manual else ["Lightning skips the backward pass when `training_step` returns None"],
             )
+
+
+def _can_train(model: Model) -> bool:
+    """Whether the source has a backward pass, or returns a value from ``training_step``; true if there is none."""
+    kind = model.classes[""]
+    code = code_of(getattr(kind, "training_step", None))
+    if code is None or (step := syntax_of(code)) is None:
+        return True
+    if model.manual:
+        source = ast.unparse(step)
+        calls = calls_in(kind, "manual_backward") + calls_in(kind, "backward")
+        # The step of a base class runs only if this one calls it.
+        helpers = [call for call in calls if ".training_step(" in source or not call.function.endswith("training_step")]
+        return "backward(" in source or bool(helpers)
+    returned = [node.value for node in ast.walk(step) if isinstance(node, ast.Return)]
+    return any(value is not None and ast.unparse(value) != "None" for value in returned)

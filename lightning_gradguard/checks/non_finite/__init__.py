@@ -14,7 +14,7 @@ class NonFinite(Check):
     """Catches the first NaN or Inf before it reaches the weights, and names where it was born.
 
     To find the line, the batch is run once more under the tracer. A loss scaler's ordinary overflow is no finding, and
-    a NaN that your own code discards is ``info``.
+    a NaN that your own code discards is ``info``. A validation loss that is not finite is a warning.
 
     Args:
         skip_step: Drop such an update, put back the buffers that the NaN reached, and go on. The finding is then a

@@ -40,6 +40,7 @@ class Account:
     notes: Sequence[str] = ()
     may_be_divergence: bool = False
     unexplained: bool = False
+    cause: str = ""
 
 
 def account_of(birth: Birth | None, bad: Sequence[str] = (), lines: Lines | None = None) -> Account:
@@ -47,7 +48,8 @@ def account_of(birth: Birth | None, bad: Sequence[str] = (), lines: Lines | None
     if birth is None or birth.place == "batch":
         if bad or birth is not None:
             where = f" ({names.listing(bad)})" if bad else ""
-            return Account(f"{kind} from the batch{where}", "clean the data, or mask it before it enters the model")
+            hint = "clean the data, or mask it before it enters the model"
+            return Account(f"{kind} from the batch{where}", hint, cause=f"batch{where}")
         return Account(
             kind, "`torch.autograd.detect_anomaly()` can show the operation", may_be_divergence=True, unexplained=True
         )
@@ -95,6 +97,7 @@ def symptom_of(account: Account, severity: Severity, message: str, subjects: Seq
         subjects=subjects,
         notes=account.notes,
         hint=account.hint,
+        cause=account.cause,
         tentative=account.unexplained,
         **account.place,
     )

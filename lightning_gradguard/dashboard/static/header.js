@@ -2,6 +2,10 @@
 
 import { counted, element, fill, number } from "./dom.js";
 
+// A report of 0.1.0 has no `ending`.
+const ENDINGS = { stopped: "stopped by action", interrupted: "interrupted", crashed: "crashed" };
+const CUT_SHORT = { interrupted: ["The run was interrupted", "warning"], crashed: ["The run crashed", "error"] };
+
 export class Header {
   #verdict = element("div", { class: "verdict" });
   #select = element("select", { "aria-label": "Run" });
@@ -30,15 +34,21 @@ export class Header {
     const calm = `No ${resolved ? "open " : ""}errors or warnings${report.final ? "" : " so far"}`;
     const step = number(Math.max(report.step, map ? map.edges.at(-1) - 1 : 0));
     const undecided = report.checks.filter((status) => status.outcome === "too few steps").length;
+    const skipped = report.checks.filter((status) => status.outcome === "skipped").length;
     const facts = [
-      report.final ? `ended at step ${step}` : `last seen at step ${step}`,
+      report.final ? `${ENDINGS[report.ending] ?? "ended"} at step ${step}` : `last seen at step ${step}`,
       resolved && `${resolved} resolved`,
       report.final && undecided && `${counted(undecided, "check")} had too few steps`,
+      report.final && skipped && `${counted(skipped, "check")} skipped`,
     ];
+    const [cutShort, tone] = CUT_SHORT[report.ending] ?? [];
+    const whole = report.final && !undecided && !ENDINGS[report.ending];
+    const tones = [tone, counts[0]?.[1], whole && "good"];
+    const standing = counts.map((count) => counted(...count)).join(" and ");
     fill(
       this.#verdict,
-      element("span", { class: `dot ${counts[0]?.[1] ?? (report.final && !undecided ? "good" : "")}` }),
-      element("h1", {}, counts.map((count) => counted(...count)).join(" and ") || calm),
+      element("span", { class: `dot ${["error", "warning", "good"].find((each) => tones.includes(each)) ?? ""}` }),
+      element("h1", {}, [cutShort, standing].filter(Boolean).join(", with ") || calm),
       element("span", { class: "faint" }, facts.filter(Boolean).join(" · ")),
     );
   }

@@ -1,10 +1,11 @@
-"""The base of every callback of ours. On one Trainer, the first passes the hooks on to a shared engine."""
+"""The base of every callback of ours. On one Trainer, one of them leads: it passes the hooks on to a shared engine."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -37,17 +38,18 @@ class EngineCallback(EitherCallback):
     """Base of ``GradGuard`` and of every check."""
 
     # Set without `__init__`, so that a user's check need not call it.
-    _engine: Engine | None = None
+    _engines: WeakKeyDictionary[Trainer, Engine]
+    _engine: Engine | None = None  # the latest of those
     _results: Results
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         callback = super().__new__(cls)
-        callback._results = Results()
+        callback._results, callback._engines = Results(), WeakKeyDictionary()
         return callback
 
     @property
     def findings(self) -> list[Finding]:
-        """What the latest ``fit`` found, in order of discovery."""
+        """What the latest ``fit`` found, in order of discovery, and then the fits of its copies."""
         return list(self._results.findings)
 
     @property
@@ -63,7 +65,7 @@ class EngineCallback(EitherCallback):
 
     def __getstate__(self) -> dict[str, Any]:
         """Libraries pickle their callbacks with the model. A live run must not go along, nor any private class."""
-        left_out = ("_engine", "_results", *_LENT_BY_LIGHTNING)
+        left_out = ("_engine", "_engines", "_results", *_LENT_BY_LIGHTNING)
         attributes = {name: value for name, value in vars(self).items() if name not in left_out}
         return {"format": PICKLE_FORMAT, "attributes": attributes, "results": self._results.state()}
 
@@ -74,46 +76,56 @@ class EngineCallback(EitherCallback):
             raise ValueError(
                 f"this `{type(self).__name__}` was pickled by a later release, in format {state['format']}"
             )
-        vars(self).update(state["attributes"], _results=Results())
+        vars(self).update(state["attributes"], _results=Results(), _engines=WeakKeyDictionary())
         self._results.restore(state["results"])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Libraries train a copy of their callbacks; the user still asks the original."""
         twin = memo[id(self)] = object.__new__(type(self))
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        twin._results.original = self._results
+        twin._results = self._results.branch()
         return twin
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
-        ours = [callback for callback in trainer.callbacks if isinstance(callback, EngineCallback)]  # type: ignore[attr-defined]
-        earlier, self._engine = self._engine, None
-        if self is not ours[0]:
+        ours = _ours(trainer, pl_module)
+        earlier, self._engine = self._engines.pop(trainer, None), None
+        if self not in ours or self is not _leader(ours):
             return
-        guards = [(options, callback._results) for callback in ours if (options := callback._options())]
+        guards = [(options, callback) for callback in ours if (options := callback._options())]
         if len(guards) > 1:
             raise SettingError(f"`GradGuard` is on this Trainer {len(guards)} times; one takes all the checks")
         checks: list[Any] = [check for callback in ours for check in callback._checks()]
-        owners = [*((None, results) for _, results in guards), *((check, check._results) for check in checks)]
+        overlaps = any(not engine.finished for engine in self._engines.values())
+        owners = [
+            (check, callback._results.branch() if overlaps else callback._results.start_afresh())
+            for check, callback in [*((None, guard) for _, guard in guards), *zip(checks, checks, strict=True)]
+        ]
+        for _, results in owners:
+            results.model = type(pl_module).__name__
         host = TrainerHost(trainer, pl_module)
-        self._engine = Engine(host, guards[0][0] if guards else Options(), checks, owners)
+        engine = self._engine = self._engines[trainer] = Engine(
+            host, guards[0][0] if guards else Options(), checks, owners
+        )
         if host.in_child:
-            at_worker_exit(trainer, self._engine.finish)
+            at_worker_exit(trainer, engine.finish)
         if earlier and isinstance(earlier.host, TrainerHost) and earlier.host.is_continued_by(trainer, pl_module):
-            self._engine.restore(earlier.state())
+            engine.restore(earlier.state())
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._engine is not None:
-            self._engine.release()
+        # A check with a `setup` of its own first gets here.
+        for callback in _ours(trainer, pl_module):
+            if engine := callback._engines.get(trainer):
+                engine.release()
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._let_go_of_module()
-        if self._engine is not None:
-            self._engine.release()
+        if stage == "fit" and (engine := self._engines.get(trainer)):
+            engine.finish()  # the Tuner ends its fit without `on_fit_end`
 
     @override
     def state_dict(self) -> dict[str, Any]:
@@ -125,59 +137,130 @@ class EngineCallback(EitherCallback):
             self._engine.restore(state_dict)
 
     @override
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        # `state_dict` is not told which Trainer asks, and gives the state of the latest.
+        if (engine := self._engines.get(trainer)) is not self._engine and "callbacks" in checkpoint:
+            checkpoint["callbacks"][self.state_key] = {} if engine is None else engine.state()
+
+    @override
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._engine, states = self._engines.get(trainer), checkpoint["callbacks"]
+        if self._engine is not None and self.state_key not in states:
+            # Another of our callbacks may have led the run that wrote it.
+            saved = (states.get(callback.state_key) for callback in _ours(trainer, pl_module))
+            self._engine.restore(
+                next((state for state in saved if isinstance(state, dict) and "checksum" in state), {})
+            )
+
+    @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if self._engine is not None:
-            self._engine.begin_batch(logging_step(trainer), accumulates(trainer), batch, batch_idx)
+        if engine := self._engines.get(trainer):
+            engine.begin_batch(logging_step(trainer), accumulates(trainer), batch, batch_idx)
 
     # Under manual optimization these three run inside `training_step`, where Dynamo would trace them.
     @override
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        if self._engine is not None:
-            self._engine.before_backward(loss)
+        if engine := self._engines.get(trainer):
+            engine.before_backward(loss)
 
     @override
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._engine is not None:
-            self._engine.after_backward()
+        if engine := self._engines.get(trainer):
+            engine.after_backward()
 
     @override
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        if self._engine is not None:
-            self._engine.before_optimizer_step()
+        if engine := self._engines.get(trainer):
+            engine.before_optimizer_step()
 
     @override
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._engine is not None:
-            cast(TrainerHost, self._engine.host).axis.note_batch(trainer)
-            self._engine.end_batch(outputs, trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches)
+        if engine := self._engines.get(trainer):
+            cast(TrainerHost, engine.host).axis.note_batch(trainer)
+            engine.end_batch(outputs, trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches)
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A module that returns -1 from `on_train_batch_start` ends the epoch without `on_train_batch_end`.
-        if self._engine is not None:
-            self._engine.release()
+        if engine := self._engines.get(trainer):
+            engine.release()
+
+    @override
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if engine := self._engines.get(trainer):
+            engine.begin_validation()
+
+    @override
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if engine := self._engines.get(trainer):
+            engine.end_validation_batch(outputs)
+
+    @override
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if engine := self._engines.get(trainer):
+            engine.end_validation()
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._engine is not None:
-            self._engine.end_training()
+        if engine := self._engines.get(trainer):
+            engine.end_training()
 
     @override
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._engine is not None:
-            self._engine.finish()
+        if engine := self._engines.get(trainer):
+            engine.finish()
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if self._engine is not None:
-            self._engine.finish(exception)
+        if engine := self._engines.get(trainer):
+            engine.finish(exception)
         self._let_go_of_module()
 
     def _let_go_of_module(self) -> None:
         for name in _LENT_BY_LIGHTNING:
             vars(self).pop(name, None)
+
+
+class CheckRunner(EngineCallback):
+    """Joins a Trainer on which each of our callbacks is a check with hooks of its own."""
+
+    def _checks(self) -> Sequence[AnyCheck]:
+        return ()
+
+
+_HOOKS = [
+    name for name in vars(EngineCallback) if name.startswith(("on_", "setup", "teardown")) or "state_dict" in name
+]
+
+
+def _ours(trainer: Any, module: LightningModule) -> list[EngineCallback]:
+    """Our callbacks on a Trainer, with a runner added if none of them can lead."""
+    ours = [callback for callback in trainer.callbacks if isinstance(callback, EngineCallback)]
+    if ours and not any(map(_can_lead, ours)):
+        ours.insert(0, CheckRunner())
+        trainer.callbacks = [ours[0], *trainer.callbacks]
+        ours[0].setup(trainer, module, "fit")
+    return ours
+
+
+def _leader(ours: Sequence[EngineCallback]) -> EngineCallback:
+    return max(ours, key=lambda callback: (callback._options() is not None, _can_lead(callback)))
+
+
+def _can_lead(callback: EngineCallback) -> bool:
+    """A check's own hook need not call the one that it overrides."""
+    own = (getattr(type(callback), name) is not getattr(EngineCallback, name) for name in _HOOKS)
+    return callback._options() is not None or not any(own)

@@ -73,6 +73,13 @@ class TrainerHost:
     def logged(self) -> Mapping[str, Any]:
         return self._trainer.callback_metrics
 
+    def last_computed(self) -> Mapping[str, Any]:
+        return self._trainer._logger_connector._callback_metrics
+
+    def monitored(self) -> Sequence[str]:
+        callbacks = [*self._trainer.checkpoint_callbacks, *self._trainer.early_stopping_callbacks]
+        return [name for callback in callbacks if isinstance(name := getattr(callback, "monitor", None), str)]
+
     def loss_divisor(self) -> int:
         return 1 if self.manual else self._trainer.accumulate_grad_batches
 

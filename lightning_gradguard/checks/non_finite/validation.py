@@ -1,0 +1,69 @@
+"""The rule for a NaN that only validation meets."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+
+from lightning_gradguard.common import names
+from lightning_gradguard.engine.rule import Rule, Verdict
+from lightning_gradguard.evidence.model import Model
+from lightning_gradguard.evidence.validation import Validation
+from lightning_gradguard.findings import Location
+from lightning_gradguard.signals import Symptom
+from lightning_gradguard.source.calls import calls_in
+from lightning_gradguard.source.locate import locate_function
+
+_LOSS = re.compile(r"loss|(?<![a-z])(nll|r?mse|mae|ce|bce|kl|elbo|cost)(?![a-z])", re.IGNORECASE)
+_ADDED_BY_LIGHTNING = re.compile(r"(_step|_epoch)?(/dataloader_idx_\d+)?$")
+_HINT = (
+    "look for NaNs in the validation data, and at what `validation_step` does differently from `training_step`, "
+    "such as a `log` of raw scores or a mean over nothing"
+)
+
+
+class NonFiniteValidation(Rule):
+    """A validation loss that is NaN or Inf is a warning, and so is a NaN that checkpoints or early stopping monitor.
+
+    A NaN in another metric, beside finite ones, is `info`: a class that is absent gives one.
+    """
+
+    code = "non-finite"
+    needs = (Validation, Model)
+
+    def judge(self, validation: Validation, model: Model) -> Iterator[Verdict]:
+        logged, returned = validation.logged, validation.returned
+        undefined = [name for name, value in logged.items() if math.isnan(value)]
+        # The best loss so far starts at infinity.
+        losses = [name for name in logged if _LOSS.search(name) and "best" not in name.lower()]
+        spoilt = [name for name in losses if not math.isfinite(logged[name])]
+        spoilt += [name for name in undefined if name in validation.monitored or len(undefined) == len(logged)]
+        if spoilt or (not losses and returned is not None and math.isnan(returned)):
+            yield self._warning(list(dict.fromkeys(spoilt)), validation.spoilt_buffers, model)
+        elif undefined:
+            hint = "look for a ratio of zero to zero, as for a class that the validation data lacks"
+            yield self.info("validation gives NaN for {subjects}", undefined, hint=hint, cause="validation metric")
+
+    def _warning(self, logged: Sequence[str], buffers: Sequence[str], model: Model) -> Symptom:
+        what = names.listing(logged) if logged else "the loss"
+        if buffers:
+            hint = "find the batch that brought it in; training does not use running statistics, but evaluation does"
+            message = f"a NaN in {{subjects}} spoils {what} in validation"
+            return self.warning(message, buffers, hint=hint, cause="buffers")
+        step = locate_function(getattr(model.classes[""], "validation_step", None))
+        line = _logging_line(model, logged[0]) if logged else None
+        return self.warning(
+            f"validation gives NaN or Inf for {'{subjects}' if logged else what}",
+            logged,
+            location=line or step,
+            label="this logs it" if line else "it is computed here",
+            hint=_HINT,
+            cause="validation",
+        )
+
+
+def _logging_line(model: Model, name: str) -> Location | None:
+    quoted = re.compile(f"[\"']{re.escape(_ADDED_BY_LIGHTNING.sub('', name))}[\"']")
+    calls = [call for method in ("log", "log_dict") for call in calls_in(model.classes[""], method)]
+    return next((call for call in calls if quoted.search(call.source)), None)

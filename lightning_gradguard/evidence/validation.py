@@ -1,0 +1,59 @@
+"""The numbers that one pass over the validation data has given."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from lightning_gradguard.evidence.losses import loss_in, scalar
+from lightning_gradguard.evidence.non_finite import read_buffers
+from lightning_gradguard.evidence.numerics import fetch
+
+
+@dataclass(frozen=True)
+class Validation:
+    """A validation has ended.
+
+    Attributes:
+        logged: What it logged, by name.
+        returned: The sum of the losses that its steps returned, if they did.
+        monitored: The names that decide on checkpoints and early stopping.
+        spoilt_buffers: The buffers that hold a NaN. They are read only if one of the numbers is not finite.
+    """
+
+    logged: Mapping[str, float]
+    returned: float | None = None
+    monitored: Sequence[str] = ()
+    spoilt_buffers: Sequence[str] = ()
+
+
+class ValidationReader:
+    """Waits for the device once, when the validation ends."""
+
+    def __init__(self) -> None:
+        self._before: Mapping[str, Any] = {}
+        self._returned: Tensor | None = None
+
+    def begin(self, logged: Mapping[str, Any]) -> None:
+        self._before, self._returned = dict(logged), None
+
+    def note_batch(self, outputs: Any) -> None:
+        if (loss := loss_in(outputs)) is not None:
+            loss = loss.float()  # a sum in half precision would overflow
+            self._returned = loss if self._returned is None else self._returned + loss
+
+    def take(self, logged: Mapping[str, Any], monitored: Sequence[str], module: nn.Module) -> Validation:
+        before, returned, self._before, self._returned = self._before, self._returned, {}, None
+        fresh = {name: scalar(value) for name, value in logged.items() if value is not before.get(name)}
+        numbers = {name: value for name, value in fresh.items() if value is not None}
+        values = fetch([*numbers.values(), *([] if returned is None else [returned])])
+        return Validation(
+            dict(zip(numbers, values.tolist(), strict=False)),
+            None if returned is None else float(values[-1]),
+            monitored,
+            () if np.isfinite(values).all() else read_buffers(module).names,
+        )
