@@ -2,7 +2,9 @@
 
 import hashlib
 import inspect
+import os
 import random
+from pathlib import Path
 
 import lightning as L
 import numpy as np
@@ -90,6 +92,14 @@ def alerts(callback):
 def only(items):
     assert len(items) == 1, "\n".join(map(str, items)) or "nothing found"
     return items[0]
+
+
+def golden(name, text):
+    """The agreed text. `UPDATE_GOLDEN=1` makes it this one."""
+    path = Path(__file__).parent / "golden" / name
+    if os.environ.get("UPDATE_GOLDEN"):
+        path.write_text(text, encoding="utf-8")
+    return path.read_text(encoding="utf-8")
 
 
 def marked_line(owner, marker="# here"):

@@ -1,12 +1,13 @@
 """docs/findings.md is what the rules say of themselves, and their examples do what it says."""
 
+import re
 import runpy
 from pathlib import Path
 
 import findings_page
 import lightning as L
 import pytest
-from kit import QUIET, only
+from kit import QUIET, golden, only
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from lightning_gradguard import GradGuard
@@ -23,6 +24,13 @@ def findings_of(example, name):
     return only([callback for callback in trainer.callbacks if isinstance(callback, GradGuard)]).findings
 
 
+def wording(finding):
+    """Without the numbers, which differ between machines, and the carets, which Python 3.10 cannot place."""
+    text = re.sub(r"(?<![\w.])\d+([.,]\d+)*(e[-+]?\d+)?", "N", str(finding))
+    text = re.sub(r"(?m)^ {12,}\S.*\n", "", text)  # a traceback's frames
+    return re.sub(r"(?m)^ *(N )?\| *(\^+ ?)?", "| ", text).replace("| \n", "") + "\n"
+
+
 def test_the_page_is_current():
     assert findings_page.PAGE.read_text(encoding="utf-8") == findings_page.page(), "run scripts/findings_page.py"
 
@@ -37,6 +45,8 @@ def test_the_broken_example_gets_its_finding_on_the_marked_line(code, example):
     assert finding.code == code
     if "# blamed" in example:
         assert finding.location.source.endswith("# blamed")
+    earlier = [text for each, text in findings_page.examples() if each == code].index(example)
+    assert wording(finding) == golden(f"{code}{f'-{earlier + 1}' * bool(earlier)}.txt", wording(finding))
 
 
 @pytest.mark.parametrize(("code", "example"), EXAMPLES)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -59,7 +59,7 @@ class Parameters:
         """The names where ``mask`` is true."""
         return [self.names[index] for index in np.flatnonzero(mask).tolist()]
 
-    def mask(self, names: Sequence[str] | frozenset[str]) -> Mask:
+    def mask(self, names: Sequence[str] | Set[str]) -> Mask:
         """The reverse of ``select``."""
         chosen = set(names)
         return np.array([name in chosen for name in self.names] if chosen else np.zeros(len(self)), dtype=bool)

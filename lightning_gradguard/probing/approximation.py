@@ -53,7 +53,7 @@ class _Loops(TorchFunctionMode):
         super().__init__()
         self.found = False
         self._bits: dict[object, int] = {}
-        self._history = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
+        self._history = WeakTensorKeyDictionary()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -98,7 +98,7 @@ def on_return(frame: FrameType, callback: Callable[[Any], None]) -> None:
     """For a listener: be given what a running frame returns."""
     _thread.returns.setdefault(frame, []).append(_hide_from_compiler()(callback))
     if sys.gettrace() is _on_event:  # the profiler's slot reports every return by itself
-        frame.f_trace, frame.f_trace_lines = _on_event, False
+        frame.f_trace, frame.f_trace_lines = cast(Any, _on_event), False
 
 
 def forward_code(module: nn.Module) -> CodeType | None:

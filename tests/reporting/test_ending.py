@@ -2,7 +2,7 @@
 
 import json
 import signal
-from contextlib import suppress
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -14,7 +14,7 @@ from lightning_gradguard import GradGuard, GradGuardError, StaleWeights
 
 
 def ending(model, *callbacks, raises=()):
-    with pytest.raises(raises) if raises else suppress():
+    with pytest.raises(raises) if raises else nullcontext():
         fit(model, *callbacks, steps=12, logger=CSVLogger("logs", name="", version="run"))
     return stored()["ending"]
 

@@ -1,7 +1,6 @@
 """Golden files make a change of layout show up in review. `UPDATE_GOLDEN=1` rewrites them."""
 
-import os
-from pathlib import Path
+from kit import golden
 
 from lightning_gradguard import Finding, Location, ProbeResult
 from lightning_gradguard.findings import CheckStatus
@@ -46,13 +45,6 @@ REPORT = Report(
     frozen=[f"blocks.{index}" for index in range(14)],
     remarks=["`ignore` entry `techer` never matched"],
 )
-
-
-def golden(name, text):
-    path = Path(__file__).parent / "golden" / name
-    if os.environ.get("UPDATE_GOLDEN"):
-        path.write_text(text, encoding="utf-8")
-    return path.read_text(encoding="utf-8")
 
 
 def test_the_terminal_shows_findings_and_summary_as_agreed(capsys):

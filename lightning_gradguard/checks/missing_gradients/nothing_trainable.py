@@ -24,7 +24,7 @@ class NothingTrainable(Rule):
         idle = (gradients.norms == FROZEN).all() and not any(optimizer.strangers for optimizer in optimizers)
         self.frozen = self.frozen + gradients.batches if idle else 0
         if self.frozen >= (1 if gradients.final or self.reported else _BATCHES):
-            built = next((optimizer.built_at for optimizer in optimizers), ())
+            built = next((optimizer.origin.stack for optimizer in optimizers), ())
             yield self.error(
                 "nothing trains: every parameter is frozen",
                 notes=["torch does not raise, since something else requires a gradient, such as an input"],

@@ -38,7 +38,7 @@ class ResetEachEpoch(Rule):
     def judge(self, change: EpochChange, model: Model) -> Iterator[Verdict]:
         parameters = change.parameters
         lost = change.restored | change.redrawn
-        again = lost & parameters.mask(frozenset(self.lost_before))
+        again = lost & parameters.mask(self.lost_before)
         self.lost_before = set(parameters.select(lost))
         # A temperature or a centre may well start afresh.
         layers = {names.parent(name) for name in parameters.select(again & parameters.matrices)}
