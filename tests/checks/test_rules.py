@@ -75,7 +75,7 @@ class Run:
             Traces(),
             Graphs(),
             replace(rows, **gradients),
-            Updates(moved, moved * 1.0, ~moved, NONE, norms, moved * np.array(ratios), NONE),
+            Updates(moved, moved * 1.0, ~moved, NONE, norms, moved * np.array(ratios), NONE, np.ones(3)),
             Optimizers(int(steps[-1]), PARAMETERS, [optimizer]),
             Losses(1 / (1 + steps) if losses is None else np.broadcast_to(losses, 10), steps),
             *records,
