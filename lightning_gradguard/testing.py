@@ -164,8 +164,13 @@ class _Limit(EitherCallback):
     """Ends a run even if its optimizer never steps."""
 
     def __init__(self, steps: int) -> None:
-        self._steps, self._batches = steps, 0
+        self._steps, self._batches, self._before_epoch = steps, 0, 0
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self._batches += 1
         trainer.should_stop |= self._batches >= self._steps * trainer.accumulate_grad_batches
+
+    def on_train_epoch_end(self, trainer: Trainer, *_: Any) -> None:
+        # A generator that is used up gives empty epochs for ever.
+        trainer.should_stop |= self._batches == self._before_epoch
+        self._before_epoch = self._batches

@@ -169,6 +169,13 @@ class ForgottenEncoder(Classifier):
         return torch.optim.Adam(self.head.parameters(), lr=1e-2)
 
 
+class FlatEncoder(Classifier):
+    """One `zero-gradient` warning."""
+
+    def forward(self, x):
+        return self.head(self.encoder(x).sign())
+
+
 def status_of(check):
     """The summary's line for a check that has been a callback of its own."""
     return only(check._engine.statuses())

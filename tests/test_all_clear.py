@@ -6,7 +6,18 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
-from kit import Classifier, ForgottenEncoder, ManualClassifier, alerts, fit, only, watch
+from kit import (
+    QUIET,
+    Classifier,
+    ForgottenEncoder,
+    ManualClassifier,
+    alerts,
+    classification,
+    fit,
+    marked_line,
+    only,
+    watch,
+)
 
 from lightning_gradguard import GradGuard, GradGuardError
 from lightning_gradguard.engine.failures import Failures
@@ -14,6 +25,7 @@ from lightning_gradguard.engine.judging import Judge
 from lightning_gradguard.engine.options import Requests
 from lightning_gradguard.engine.planner import Planner
 from lightning_gradguard.engine.running_rule import RunningRule
+from lightning_gradguard.evidence.epochs import EpochChange
 from lightning_gradguard.evidence.gradients import Gradients
 from lightning_gradguard.evidence.model import Model
 from lightning_gradguard.evidence.numerics import FROZEN, NO_GRADIENT
@@ -65,7 +77,7 @@ def test_a_check_passes_with_its_evidence_and_not_without(check, healthy):
 
 @every_check
 def test_nor_when_one_of_its_rules_lacks_one_kind(check, healthy):
-    regular = {kind for evidence in healthy for kind in evidence} - {Model}
+    regular = {kind for evidence in healthy for kind in evidence} - {Model, EpochChange}  # one epoch resets nothing
     for kind in {kind for rule in rules_of(check) for kind in rule.required}:
         assert outcome(check, healthy, unavailable=[kind]) == "skipped", kind
         if kind in regular:
@@ -97,7 +109,25 @@ def test_a_model_that_is_frozen_altogether_is_an_error():
     assert "Adam" in only(caught.value.findings).location.source
 
 
-def test_but_not_if_a_tensor_outside_it_is_optimized():
+def test_the_line_that_freezes_it_is_blamed():
+    class Model(InputsNeedGradient):
+        def setup(self, stage):
+            for name, weight in self.named_parameters():
+                weight.requires_grad = "lora" in name  # here
+
+    assert only(alerts(watch(GradGuard(), Model(), steps=5))).location.line == marked_line(Model)
+
+
+def test_a_loss_that_gives_every_weight_a_zero_gradient_is_an_error():
+    class Model(Classifier):
+        def loss(self, batch):
+            return super().loss(batch) * 0
+
+    with pytest.raises(GradGuardError, match="zero-gradient"):
+        fit(Model(), GradGuard(action="raise"))
+
+
+def test_a_frozen_model_is_no_fault_if_a_tensor_outside_it_is_optimized():
     offset = torch.zeros(8, requires_grad=True)
 
     class Model(Classifier):
@@ -136,3 +166,8 @@ class TestWithoutBackward:
     def test_one_that_can_is_an_error_only_if_it_never_does(self, steps, verdict):
         finding = only(alerts(watch(GradGuard(), FillsBuffer(), steps=steps)))
         assert (finding.severity, finding.resolved_step) == verdict
+
+    def test_early_in_a_long_run_it_is_only_noted(self):
+        guard = GradGuard()
+        L.Trainer(**QUIET, callbacks=[guard], max_epochs=6).fit(FillsBuffer(), classification())
+        assert [(finding.severity, finding.resolved_step) for finding in guard.findings] == [("info", 69)]

@@ -199,3 +199,8 @@ def test_a_module_may_use_its_logger_its_own_callbacks_and_the_number_of_epochs(
     assert assert_trains(model, classification()) == []
     assert list(tmp_path.iterdir()) == []
     assert len(model.configure_callbacks()) == 2
+
+
+def test_a_generator_that_runs_out_fails():
+    with pytest.raises(AssertionError, match="too few steps"):
+        assert_trains(Classifier(), (batch for batch in classification(rows=80)))

@@ -37,6 +37,9 @@ WORDS = {
     "action_on": "warning",
     "constant_loss.monitor": "train_accuracy",
     "gradcheck.modules": ["encoder", "head*"],
+    "gradcheck.every_n_steps": 300,
+    "gradcheck.second_order": True,
+    "batch_mixing.every_n_steps": 400,
 }
 
 

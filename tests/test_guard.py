@@ -7,7 +7,18 @@ import lightning as L
 import pytest
 import pytorch_lightning
 import torch
-from kit import ENCODER, QUIET, Classifier, ForgottenEncoder, alerts, classification, fit, only, optimized_by, watch
+from kit import (
+    ENCODER,
+    QUIET,
+    Classifier,
+    FlatEncoder,
+    ForgottenEncoder,
+    alerts,
+    classification,
+    fit,
+    only,
+    watch,
+)
 from torch import nn
 
 from lightning_gradguard import (
@@ -125,7 +136,7 @@ def test_raise_gives_an_error_that_has_the_findings_and_pickles(capsys):
 @pytest.mark.parametrize(("action_on", "stops"), [("error", False), ("warning", True)])
 def test_a_warning_triggers_the_action_only_on_request(action_on, stops):
     guard = GradGuard(action="stop", action_on=action_on)
-    trainer = fit(optimized_by(lambda parameters: torch.optim.Adam(parameters, lr=0)), guard, steps=80)
+    trainer = fit(FlatEncoder(), guard, steps=80)
     assert only(guard.findings).severity == "warning"
     assert (trainer.global_step < 80) == stops
 

@@ -2,8 +2,7 @@ import json
 import re
 
 import pytest
-from kit import ENCODER, Classifier, ForgottenEncoder, fit, only, optimized_by, watch
-from torch.optim import Adam
+from kit import ENCODER, Classifier, FlatEncoder, ForgottenEncoder, fit, only, watch
 
 from lightning_gradguard import GradGuard, Location, Symptom
 from lightning_gradguard.engine.ignore import IgnoreList
@@ -35,7 +34,7 @@ def test_an_ignored_finding_triggers_no_action():
 
 def test_the_entry_that_a_warning_offers_silences_it():
     def findings(**settings):
-        return watch(GradGuard(**settings), optimized_by(lambda parameters: Adam(parameters, lr=0))).findings
+        return watch(GradGuard(**settings), FlatEncoder()).findings
 
     offered = re.search(r"ignore=(\[.*\])", only(findings()).hint)[1]
     assert findings(ignore=json.loads(offered)) == []

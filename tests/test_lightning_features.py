@@ -64,7 +64,7 @@ def trainer_with(*ours, **arguments):
     return L.Trainer(**{**QUIET, "max_epochs": 4, "limit_val_batches": 2, **arguments}, callbacks=list(ours))
 
 
-def test_a_second_fit_continues_without_announcing_again(capsys):
+def test_a_second_fit_continues_and_shows_a_lasting_fault_again(capsys):
     guard, model = GradGuard(), Forgotten()
     trainer = trainer_with(guard, max_epochs=2)
     trainer.fit(model)
@@ -74,7 +74,7 @@ def test_a_second_fit_continues_without_announcing_again(capsys):
     trainer.fit_loop.max_epochs = 4
     trainer.fit(model)
     assert (only(guard.findings), trainer.global_step) == (first, 120)
-    assert capsys.readouterr().err.count("[stale-weights]") == 1
+    assert capsys.readouterr().err.count("[stale-weights]") == 2
 
 
 def test_another_trainer_starts_afresh():

@@ -68,5 +68,5 @@ def test_everything_that_the_package_imports_is_a_declared_dependency(installed)
     (wheel,) = metadata.distributions(path=[str(installed)])
     declared = {normalized(re.match(r"[\w.-]+", line)[0]) for line in wheel.requires if "extra ==" not in line}
     providers = metadata.packages_distributions()
-    foreign = imported - sys.stdlib_module_names - {PACKAGE}
+    foreign = imported - sys.stdlib_module_names - {PACKAGE, "annotationlib"}  # it came with Python 3.14
     assert {name for name in foreign if declared.isdisjoint(map(normalized, providers.get(name, [name])))} == set()

@@ -52,6 +52,10 @@ def _with_numbers(origin: Origin, label: str) -> Place:
     return at(origin.stack, f"{label}, with {', '.join(shown)}" if shown else label)
 
 
+def _in_training(location: Location) -> bool:
+    return location.function.rpartition(".")[2].startswith(("on_train", "training_step"))
+
+
 class Lines:
     def __init__(self, model: Model, optimizers: Optimizers, trace: Trace | None = None) -> None:
         self._model, self._optimizers, self._parameters, self._trace = model, optimizers, optimizers.parameters, trace
@@ -93,16 +97,22 @@ class Lines:
         for location, mask in groups.items():
             yield {"location": location, "label": "this does not register what it assigns"}, mask
 
-    def replacements(self, chosen: Mask) -> list[str]:
-        """A note on a layer that is assigned in a method which may run after the optimizer is built."""
+    def replacement(self, chosen: Mask, optimizer: Place) -> Place:
+        """The line of the optimizer, unless training assigns the layer anew. One that may do so is a note."""
         for name in self._parameters.select(chosen)[:1]:
             for part in names.lineage(name):
                 for owner, attribute in names.owners(part):
-                    for location in search.assignments(self._model.classes.get(owner, object), attribute):
+                    found = search.assignments(self._model.classes.get(owner, object), attribute)
+                    for location in sorted(found, key=lambda each: not _in_training(each)):
                         # A library has many methods that could assign a layer, and most never run.
                         if origin_of(location.file) == "user" and not location.function.endswith(_BEFORE_OPTIMIZERS):
-                            return [f"`{part}` is assigned at {location} in {location.function}"]
-        return []
+                            if _in_training(location):
+                                return {"location": location, "label": "this runs after the optimizer is built"}
+                            return {
+                                **optimizer,
+                                "notes": [f"`{part}` is assigned at {location} in {location.function}"],
+                            }
+        return optimizer
 
     def erasure(self, chosen: Mask) -> Stack:
         bits = self._bits(chosen)

@@ -76,13 +76,14 @@ class Engine:
         self._joint: JointTracing | None = None
         self._state: dict[str, Any] = {}
         self._started = self._ended = self.finished = self._cut_short = False
+        self._edges = False, False
         self._lost_at: int | None = None
         self._origins, self._setting_up, self._listening = Origins(), ExitStack(), ExitStack()
         if options.trace:
             self._setting_up.enter_context(self._origins.watching())
 
-    def begin_batch(self, step: int, accumulating: bool, data: Any, index: int) -> None:
-        """``accumulating`` says that this batch only adds to the gradients, with no optimizer step."""
+    def begin_batch(self, step: int, accumulating: bool, data: Any, index: int, last: bool) -> None:
+        """An ``accumulating`` batch only adds to the gradients. ``index`` and ``last`` place it in its epoch."""
         self._planner.advance(step, accumulating)
         self._reports.batches += 1
         if not self._started:
@@ -90,8 +91,7 @@ class Engine:
             self.release()
             with self._failures.undisturbed():
                 self._failures.attempt(_ITSELF, self._start)
-        if index == 0:
-            self._observe(Observer.begin_epoch)
+        self._edges = index == 0, last
         if not self._planner.resting:
             self._observe(Observer.begin_batch, data, index)
 
@@ -102,14 +102,14 @@ class Engine:
     def after_backward(self) -> None:
         if not self._planner.resting:
             self._observe(Observer.after_backward)
+        self._read_edge_of_epoch()
 
     def before_optimizer_step(self) -> None:
         if self._planner.continues_step:
             self._observe(Observer.before_optimizer_step)
 
-    def end_batch(self, outputs: Any, ends_epoch: bool) -> None:
-        if ends_epoch:
-            self._observe(Observer.end_epoch)
+    def end_batch(self, outputs: Any) -> None:
+        self._read_edge_of_epoch()
         self._observe(Observer.note_loss if self._planner.resting else self._end_batch, outputs)
         if self._planner.closing:
             self._close_window(final=False)
@@ -191,8 +191,8 @@ class Engine:
         elif setup.clears_gradients:
             missing.setdefault(Leftovers, setup.clears_gradients)
         drops = skip_step is not None and (skip_step or self._action.ends_on("non-finite"))
-        model = Model(classes_of(module), host.manual, setup.planned_steps, host.world_size, drops)
-        self._failures.attempt("source", keep_sources, model.classes.values())
+        model = Model(classes_of(module), host.manual, setup.planned_steps, host.world_size, drops, setup.callbacks)
+        self._failures.attempt("source", keep_sources, [*model.classes.values(), *model.callbacks])
         requests = self._requests if self._reports.takes_histograms else replace(self._requests, histograms=None)
         parts = self._planner, self._failures, requests, self._judge.wants, self._origins
         readers = Readers(host, module, setup, model, *parts, may_replay=options.replay)
@@ -202,6 +202,12 @@ class Engine:
         incidents = Incidents(readers, self._judge_at_once, ignores)
         self._running = Observer(readers, incidents, self._judge_at_once), readers, incidents
         self._listening.enter_context(step_hooks.listening(self._running[0]))
+
+    def _read_edge_of_epoch(self) -> None:
+        """Once in a batch: after its first backward pass, or at its end if none was announced."""
+        if any(edges := self._edges):
+            self._edges = False, False
+            self._observe(Observer.read_edge_of_epoch, *edges)
 
     def _end_batch(self, observer: Observer, outputs: Any) -> None:
         observer.end_batch(outputs)

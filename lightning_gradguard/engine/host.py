@@ -27,6 +27,7 @@ class Setup:
         unreadable: Why gradients cannot be read, if so.
         clears_gradients: Why the user cannot forget ``zero_grad``, if so.
         overlooked: If a parameter without a gradient ends the run, as under DDP: the names for which it does not.
+        callbacks: The classes of whatever else the loop calls back.
     """
 
     planned_steps: int | None = None
@@ -34,6 +35,7 @@ class Setup:
     unreadable: str = ""
     clears_gradients: str = ""
     overlooked: Sequence[str] | None = None
+    callbacks: Sequence[type] = ()
 
 
 class Host(Protocol):

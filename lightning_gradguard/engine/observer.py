@@ -154,15 +154,13 @@ class Observer:
             if reader.watching and task not in self._failures.failed:
                 self._end_round(task)
 
-    def begin_epoch(self) -> None:
-        if (epochs := self._readers.epochs) is not None and (
-            change := self._attempt("epochs", epochs.begin, self._readers.table, self._planner.batches)
-        ):
+    def read_edge_of_epoch(self, begins: bool, ends: bool) -> None:
+        if (epochs := self._readers.epochs) is None or self._sees_capture():
+            return
+        if begins and (change := self._attempt("epochs", epochs.begin, self._readers.table, self._planner.batches)):
             self._deliver(change)
-
-    def end_epoch(self) -> None:
-        if self._readers.epochs is not None:
-            self._attempt("epochs", self._readers.epochs.end)
+        if ends:
+            self._attempt("epochs", epochs.end)
 
     def note_loss(self, outputs: Any) -> None:
         planner, divisor = self._planner, self._host.loss_divisor()

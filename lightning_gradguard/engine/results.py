@@ -58,7 +58,8 @@ class Results:
     def branch(self) -> Results:
         """It shows what these do until it has a fit of its own."""
         branch = Results()
-        branch._findings, branch._probes = self.findings, self.probes
+        self._collect()
+        branch._findings, branch._probes = self._findings, self._probes
         self._branches.append(branch)
         return branch
 

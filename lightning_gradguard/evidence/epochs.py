@@ -1,10 +1,11 @@
-"""What happens to the weights between two epochs, when no optimizer steps."""
+"""What happens to the weights between two epochs."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch.nn.parameter import is_lazy
 
 from lightning_gradguard.evidence.parameters import Mask, Parameters, ParameterTable
@@ -13,7 +14,7 @@ from lightning_gradguard.evidence.weights import WeightSample, sample_weights
 _FIRST_EPOCHS = 3
 _REST = 1000
 # Of the size of the weights; two independent draws differ by 1.4.
-_UNRELATED = 1.0
+_UNRELATED, _RELATED = 1.0, 1.1
 _UNDONE = 0.1
 
 
@@ -32,7 +33,7 @@ class EpochChange:
 
 
 class EpochReader:
-    """Samples the weights where an epoch begins and where it ends."""
+    """Samples the weights that the first and the last batch of an epoch use, so the first may itself reset them."""
 
     def __init__(self) -> None:
         self._table: ParameterTable | None = None
@@ -50,7 +51,9 @@ class EpochReader:
         if first is not None and last is not None and self._table is not None and table.names == self._table.names:
             progress, jump = last.change_since(first).ratio, now.change_since(last).ratio
             restored = now.change_since(first).ratio < _UNDONE * progress
-            change = EpochChange(table.parameters, restored, (progress > 0) & (jump > _UNRELATED) & ~restored)
+            # What is drawn anew in every batch, as the head of a few-shot task is, has nothing to lose.
+            redrawn = (progress > 0) & (progress < np.minimum(jump, _RELATED)) & (jump > _UNRELATED)
+            change = EpochChange(table.parameters, restored, redrawn & ~restored)
         if due or (change is not None and np.any(change.restored | change.redrawn)):
             self._table, self._first, self._followed_at = table, now, batches
         return change
@@ -61,4 +64,4 @@ class EpochReader:
 
 
 def _sample(table: ParameterTable) -> WeightSample:
-    return sample_weights([each.new_empty(0) if is_lazy(each) else each for each in table.tensors]).result()
+    return sample_weights([torch.empty(0) if is_lazy(each) else each for each in table.tensors]).result()

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
+from types import FrameType
 from typing import Any
 
 from torch import Tensor
@@ -13,16 +15,19 @@ from torch.autograd import Function
 from lightning_gradguard.probing import internals
 from lightning_gradguard.probing.copying import Path, operands_in
 from lightning_gradguard.probing.functions import key_of
-from lightning_gradguard.probing.reach import Reach, reach_of
-from lightning_gradguard.probing.watching import watching_backward_passes
+from lightning_gradguard.probing.reach import Edge, Reach, reach_of
+from lightning_gradguard.probing.watching import on_return, watching_backward_passes
 from lightning_gradguard.tracing.custom_functions import all_functions
 
-# A round reads the graphs of its first two batches, and then those of a size that is new, up to this many.
-_FIRST_BATCHES, _MAX_SIZES = 2, 20
+# A round reads the graphs of its first batches, and then those of a size that is new, up to this many.
+_FIRST_BATCHES, _MAX_SIZES = 8, 20
+# Steps of two kinds may have the same size. A prime falls on every phase of their cycle in turn.
+_SAMPLED_EVERY = 37
 _MAX_PASSES = 16  # of a batch; a Jacobian takes one for each row
 # In batches, since watching slows Python down. A Function that was missed is awaited for as long as it stayed away.
 _PATIENCE, _LONGEST_GAP = 33, 200
 _MAX_SIZES_AWAITED = 3
+_BATCHES_TO_MEET_ALL = 100
 _UNSEEN = ""  # the key of whatever runs in a part of the graph that cannot be read
 
 
@@ -58,6 +63,7 @@ class FunctionSurvey:
         self._changed: dict[str, type[Function]] = {}
         self._sighted: dict[str, int] = {}
         self._waits: dict[str, _Wait] = {}
+        self._gradients: list[tuple[Reach, set[Edge]]] = []
 
     @property
     def is_waiting(self) -> bool:
@@ -68,9 +74,14 @@ class FunctionSurvey:
         for key in sorted(self._sighted.keys() - self._captured):
             if key == _UNSEEN:
                 return "a part of the graph could not be read, and has not run again while it was watched"
-            name = internals.written_name(key.rpartition(".")[2])
-            return f"`{name}` was not probed, since no call of it was seen after it showed in the graph"
+            return f"`{_name(key)}` was not probed, since no call of it was seen after it showed in the graph"
         return ""
+
+    @property
+    def in_use(self) -> set[str] | None:
+        """The names of the Functions that training has gone through; None while one may well be missing."""
+        sure = self._batch > _BATCHES_TO_MEET_ALL and _UNSEEN not in self._sighted
+        return set(map(_name, self._sighted)) if sure else None
 
     def awaited(self) -> list[type[Function]]:
         if _UNSEEN in self._waits:
@@ -90,17 +101,18 @@ class FunctionSurvey:
     def watch(self, cleanup: ExitStack) -> None:
         """See this batch's other backward passes too, such as that of a gradient penalty."""
         self._watched = True
+        cleanup.callback(self._gradients.clear)
         cleanup.enter_context(watching_backward_passes(self._note_pass))
 
     def note_loss(self, loss: Tensor) -> None:
         size = internals.nodes_made() - self._made
-        is_early = self._batch - self._round < _FIRST_BATCHES
+        is_due = self._batch - self._round < _FIRST_BATCHES or self._batch % _SAMPLED_EVERY == 0
         is_new = size not in self._sizes and len(self._sizes) < _MAX_SIZES
-        if not (self._watched or is_early or is_new):
+        if not (self._watched or is_due or is_new):
             return
         self._sizes.add(size)
         with internals.unobserved():
-            keys = self._note(reach_of([loss]), twice=False)
+            keys = self._note_use(reach_of([loss]))
         has_room = len(self._awaited_sizes) < _MAX_SIZES_AWAITED
         if self._watched:
             self._watched_sizes.add(size)
@@ -128,14 +140,31 @@ class FunctionSurvey:
             self._waits[key] = _Wait(function, self._batch, self._batch + _PATIENCE)
         return bool(changed)
 
-    def _note_pass(self, outputs: Any, inputs: Any, twice: bool) -> None:
+    def _note_pass(self, outputs: Any, inputs: Any, with_graph: bool, frame: FrameType) -> None:
         self._passes += 1
         if self._passes <= _MAX_PASSES:
             with internals.unobserved():
-                self._note(reach_of(list(operands_in(outputs)), list(operands_in(inputs))), twice)
+                self._note_use(reach := reach_of(list(operands_in(outputs)), list(operands_in(inputs))))
+            if with_graph:
+                on_return(frame, partial(self._keep_gradients, reach))
+
+    def _keep_gradients(self, reach: Reach, gradients: Any) -> None:
+        with internals.unobserved():
+            edges = {(gradient.grad_fn, gradient.output_nr) for gradient in operands_in(gradients)}
+        if edges and all(node is not None for node, _ in edges):
+            self._gradients.append((reach, edges))
+        else:  # what becomes of them cannot be followed
+            self._note(reach, twice=True)
+
+    def _note_use(self, reach: Reach) -> set[str]:
+        """A gradient with a graph counts once a later pass goes through it; it may only be logged."""
+        for earlier, edges in self._gradients:
+            if reach.partial or not edges.isdisjoint(reach.edges):
+                self._note(earlier, twice=True)
+        self._listener(reach)
+        return self._note(reach, twice=False)
 
     def _note(self, reach: Reach, twice: bool) -> set[str]:
-        self._listener(reach)
         if reach.partial:
             self._sight(_UNSEEN, None)
         functions = {key_of(each): each for each in reach.functions if not internals.belongs_to_torch(each)}
@@ -155,3 +184,7 @@ class FunctionSurvey:
             if gap <= _LONGEST_GAP:
                 self._waits.setdefault(key, _Wait(function, self._batch, self._batch + _PATIENCE + gap))
         self._sighted[key] = self._batch
+
+
+def _name(key: str) -> str:
+    return internals.written_name(key.rpartition(".")[2])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -20,6 +20,7 @@ class Model:
         planned_steps: How long training is set to last, if that is known.
         world_size: The number of ranks.
         drops_non_finite_updates: Whether an update that holds a NaN is dropped.
+        callbacks: The classes of the callbacks, also for searches.
     """
 
     classes: Mapping[str, type] = field(default_factory=lambda: {"": nn.Module})
@@ -27,6 +28,7 @@ class Model:
     planned_steps: int | None = None
     world_size: int = 1
     drops_non_finite_updates: bool = False
+    callbacks: Sequence[type] = ()
 
 
 def modules_of(model: nn.Module) -> dict[str, nn.Module]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -75,12 +75,14 @@ class Probes:
         named: The user has chosen their modules.
         obstacle: Why there are none, or not all that there could be.
         awaited: What is known to need a probe and has had none yet.
+        functions: The names of the Functions that training goes through, if it is known.
     """
 
     probes: Sequence[Probe] = ()
     named: bool = False
     obstacle: str = ""
     awaited: str = ""
+    functions: Collection[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -294,7 +296,8 @@ class DefaultProbeReader(_ProbeReader):
         self.watching = self._age < _ROUND or (self._survey.is_waiting and not self._compiled)
         too_soon = "probes begin in the second batch" * (self._age == 1)
         awaited = "" if too_soon else why_calls_are_unseen() or self._survey.unprobed
-        return Probes(list(probes.values()), obstacle=self._obstacle or too_soon, awaited=awaited)
+        in_use = None if self._compiled else self._survey.in_use
+        return Probes(list(probes.values()), obstacle=self._obstacle or too_soon, awaited=awaited, functions=in_use)
 
     def _surrounds_a_culprit(self, target: _Target) -> bool:
         """Such a module would only fail again, after comparing each of its weights."""

@@ -83,12 +83,12 @@ def watching_functions(functions: Sequence[type[Function]], listener: Listener) 
 
 
 @contextmanager
-def watching_backward_passes(listener: Callable[[Any, Any, bool], None]) -> Iterator[None]:
-    """The listener gets the outputs and inputs of ``torch.autograd.grad`` or ``backward``, and ``create_graph``."""
+def watching_backward_passes(listener: Callable[[Any, Any, bool, FrameType], None]) -> Iterator[None]:
+    """The listener gets the outputs and inputs of ``autograd.grad`` or ``backward``, ``create_graph`` and the frame."""
 
     def handle(frame: FrameType) -> None:
         given = frame.f_locals
-        listener(given.get("outputs", given.get("tensors")), given["inputs"], bool(given["create_graph"]))
+        listener(given.get("outputs", given.get("tensors")), given["inputs"], bool(given["create_graph"]), frame)
 
     with _watching(map(_code_of, (torch.autograd.grad, torch.autograd.backward)), handle):
         yield

@@ -1,24 +1,45 @@
-"""Finds calls in the source: by name in the methods of a class, or the one that a frame was making."""
+"""Finds calls and assignments in the source: by name in the methods of a class, or the one that a frame was making."""
 
 from __future__ import annotations
 
 import ast
 import re
+from types import CodeType
+from typing import TypeVar
 
 from lightning_gradguard.findings import Location
 from lightning_gradguard.source.frames import Frame
 from lightning_gradguard.source.locate import locate_node, syntax_of
 from lightning_gradguard.source.search import expression_at, methods_of
 
+_Node = TypeVar("_Node", bound=ast.AST)
+_FREEZES = re.compile(r"\.requires_grad = (?!True$)|\.requires_grad_\((?!(True)?\))|\.freeze\(\)")
+
 
 def calls_in(kind: type, pattern: str) -> list[Location]:
     """Where the methods of a class call something whose name matches the pattern."""
+    calls = nodes_in(kind, ast.Call)
+    return [locate_node(*call) for call in calls if re.fullmatch(pattern, ast.unparse(call[1].func).rpartition(".")[2])]
+
+
+def freezes_in(kind: type) -> list[Location]:
+    """Where the methods of a class may switch off ``requires_grad``."""
+    statements = [*nodes_in(kind, ast.Assign), *nodes_in(kind, ast.Expr)]
+    return [locate_node(code, node) for code, node in statements if _FREEZES.search(ast.unparse(node))]
+
+
+def sets_rate(kind: type) -> bool:
+    """Whether a method of the class writes a learning rate by hand."""
+    return any(ast.unparse(node.targets[0]).endswith("['lr']") for _, node in nodes_in(kind, ast.Assign))
+
+
+def nodes_in(kind: type, wanted: type[_Node]) -> list[tuple[CodeType, _Node]]:
     return [
-        locate_node(code, node)
+        (code, node)
         for code in methods_of(kind)
         if (definition := syntax_of(code)) is not None
         for node in ast.walk(definition)
-        if isinstance(node, ast.Call) and re.fullmatch(pattern, ast.unparse(node.func).rpartition(".")[2])
+        if isinstance(node, wanted)
     ]
 
 

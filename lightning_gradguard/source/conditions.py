@@ -1,32 +1,87 @@
-"""Whether a line runs only during one part of training."""
+"""Whether a line runs, or counts, only during one part of training."""
 
 from __future__ import annotations
 
 import ast
 import re
+from types import CodeType
 
+from lightning_gradguard.source.calls import nodes_in
 from lightning_gradguard.source.frames import Frame, Stack
 from lightning_gradguard.source.locate import syntax_of
+from lightning_gradguard.source.search import expression_at
 
-_CLOCK = re.compile(r"epoch|step|iter", re.IGNORECASE)
+_STEPS = re.compile(r"(?<!sched)(?<!scheduler)(?<!sch)\.step\(")
+_COUNTER = re.compile("global_step|current_epoch")
+_CLOCK = re.compile(r"(?<![a-z])(epoch|step|it|iter|iteration|(n|num)_(steps|iters|updates))(?![a-z])")
 
 
 def runs_for_a_while(stack: Stack) -> bool:
-    """Whether a test of the epoch or the step against a limit leads to the line, in any of the frames."""
-    return any(_compares_clock(test) for frame in stack for test in _conditions(frame))
+    """Whether the line is reached only until some epoch or step, by a test in any of the frames."""
+    return any(
+        isinstance(node, ast.If) and _ends_with_time(node, frame.line)
+        for frame in stack
+        if (definition := syntax_of(frame.code)) is not None
+        for node in ast.walk(definition)
+    )
 
 
-def _conditions(frame: Frame) -> list[ast.expr]:
-    """Those around the line, and those that return before it."""
-    definition = syntax_of(frame.code)
-    branches = [node for node in (ast.walk(definition) if definition else ()) if isinstance(node, ast.If)]
-    return [
-        node.test
-        for node in branches
-        if node.lineno <= frame.line and (frame.line <= (node.end_lineno or 0) or isinstance(node.body[-1], ast.Return))
-    ]
+def has_scheduled_factor(frame: Frame) -> bool:
+    """Whether a factor of the product that the frame computes is switched by the Trainer's epoch or step."""
+    product, definition = expression_at(frame), syntax_of(frame.code)
+    if product is None or definition is None:
+        return False
+    products = [node for node in ast.walk(product) if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)]
+    factors = [side for node in products for side in (node.left, node.right)]
+    named = {factor.id for factor in factors if isinstance(factor, ast.Name)}
+    assignments = (node for node in ast.walk(definition) if isinstance(node, ast.Assign))
+    factors += [node.value for node in assignments if named.intersection(map(ast.unparse, node.targets))]
+    # Arithmetic on the counter is no switch: `step // warm_up` is zero by mistake.
+    switches = (node for factor in factors for node in ast.walk(factor) if isinstance(node, ast.Compare | ast.Call))
+    return any(_is_switch(node) for node in switches)
 
 
-def _compares_clock(test: ast.expr) -> bool:
-    comparisons = [ast.unparse(node) for node in ast.walk(test) if isinstance(node, ast.Compare)]
-    return any(_CLOCK.search(text) and "%" not in text for text in comparisons)
+def _is_switch(node: ast.Compare | ast.Call) -> bool:
+    operands = [node.left, *node.comparators] if isinstance(node, ast.Compare) else node.args
+    return any(_COUNTER.fullmatch(ast.unparse(operand).rpartition(".")[2]) for operand in operands)
+
+
+def steps_in_phases(kind: type) -> bool:
+    """Whether a test of the epoch or the step decides if a method of the class steps an optimizer."""
+    return any(
+        _phases(branch.test) and (_STEPS.search(ast.unparse(branch)) or _skips_a_step(code, branch))
+        for code, branch in nodes_in(kind, ast.If)
+    )
+
+
+def _skips_a_step(code: CodeType, branch: ast.If) -> bool:
+    later = [each for each in getattr(syntax_of(code), "body", ()) if each.lineno > branch.lineno]
+    return isinstance(branch.body[-1], ast.Return) and any(_STEPS.search(ast.unparse(each)) for each in later)
+
+
+def _ends_with_time(branch: ast.If, line: int) -> bool:
+    """Whether the line is in or after the branch, and the side that leads to it is the early one."""
+    if line < branch.lineno:
+        return False
+    if line <= (branch.body[-1].end_lineno or 0):
+        return "early" in _phases(branch.test)
+    leads_there = line <= (branch.end_lineno or 0) or isinstance(branch.body[-1], ast.Return)
+    return leads_there and "late" in _phases(branch.test)
+
+
+def _phases(test: ast.expr) -> set[str]:
+    """When a test of the clock holds: "early", as ``epoch < 3`` and ``epoch == 0`` do, or "late"."""
+    if isinstance(test, ast.BoolOp):
+        return set().union(*map(_phases, test.values))
+    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        return {"late" if phase == "early" else "early" for phase in _phases(test.operand)}
+    if not isinstance(test, ast.Compare) or "%" in ast.unparse(test):
+        return set()
+    left, right, operator = ast.unparse(test.left), ast.unparse(test.comparators[0]), test.ops[0]
+    # In `self.freeze_epochs > epoch`, the limit is the plural.
+    on_left = bool(_CLOCK.search(left))
+    if not (on_left or _CLOCK.search(right)) or isinstance(operator, ast.Is | ast.IsNot):
+        return set()
+    if isinstance(operator, ast.Lt | ast.LtE | ast.Gt | ast.GtE):
+        return {"early" if isinstance(operator, ast.Lt | ast.LtE) == on_left else "late"}
+    return {"early" if isinstance(operator, ast.Eq | ast.In) else "late"}

@@ -24,6 +24,7 @@ class Cause:
         outside_hint, part: As in ``Symptom``.
         certain: It is traced, not guessed.
         factor: The bit of the parameter whose zeros multiply the gradient away.
+        scheduled: It is a factor that the epoch or step switches.
     """
 
     kind: Kind
@@ -38,6 +39,7 @@ class Cause:
     part: str = ""
     certain: bool = True
     factor: int = 0
+    scheduled: bool = False
 
     @property
     def line(self) -> object:

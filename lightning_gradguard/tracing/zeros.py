@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from lightning_gradguard.source.builders import arguments_given, builder_of
+from lightning_gradguard.source.conditions import has_scheduled_factor
 from lightning_gradguard.source.locate import locate_function
 from lightning_gradguard.tracing.cause import Cause, Kind, place
 from lightning_gradguard.tracing.record import BATCH, Node, Pass, Trace, Value, ancestors
@@ -249,6 +250,8 @@ def _describe(trace: Trace, search: _Search, drop: _Drop, exact: bool) -> Cause:
     kind: Kind = "satisfied" if met or value in search.terms.graded else "zero" if exact else "noise"
     location, notes, factor = None, [], 0
     stack = value.site.stack
+    by_number = value.name.strip("_") in ("mul", "rmul") and len(value.inputs) == 1
+    scheduled = by_number and bool(stack) and has_scheduled_factor(stack[0])
     by_inputs = drop.how == "cancellation" or any(0 in source.shape for source in value.inputs)
     if value.unseen:
         label, certain = "the gradient becomes zero inside this call", False
@@ -256,6 +259,11 @@ def _describe(trace: Trace, search: _Search, drop: _Drop, exact: bool) -> Cause:
     elif met:
         label = "every sample already meets this margin, so the term is zero"
         hint = "check its sign and the order of its operands; if they are right, use a wider margin or harder samples"
+    elif scheduled:
+        label, hint = (
+            "this factor is zero for now, by the epoch or step",
+            "nothing, if this part is meant to start later",
+        )
     elif drop.how == "cancellation" and "norm" in value.name:
         label, hint = _reason(value.name)
     elif drop.how == "cancellation":
@@ -300,6 +308,7 @@ def _describe(trace: Trace, search: _Search, drop: _Drop, exact: bool) -> Cause:
         notes=notes,
         certain=certain,
         factor=factor,
+        scheduled=scheduled,
         outside_hint=f"check {{given}}; {hint}" if hint.startswith(("check", "bring")) else "",
         built=builder_of(value.site.module or "", trace.classes) if by_settings else None,
         **where,

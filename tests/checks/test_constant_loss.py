@@ -310,3 +310,11 @@ def test_scores_that_are_alike_for_all_samples_are_named_under_a_loss_with_no_kn
     model = optimized_by(lambda parameters: torch.optim.Adam(parameters, lr=1e-4), Overlap)
     found = alerts(watch(ConstantLoss(), model, steps=140))
     assert ["barely depend on the input" in finding.message for finding in found] == [True] * (not centred)
+
+
+def test_a_loss_that_rises_does_not_pass():
+    class Uphill(Classifier):
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), lr=1e-2, maximize=True)
+
+    assert "has risen" in skipped(watch(ConstantLoss(), Uphill(), steps=130))

@@ -2,9 +2,10 @@
 
 import sys
 
+import lightning as L
 import pytest
 import torch
-from kit import Classifier, ManualClassifier, marked_line, only, skipped, status_of, watch
+from kit import QUIET, Classifier, ManualClassifier, classification, fit, marked_line, only, skipped, status_of, watch
 from probing.subjects import Adjoint, Apply, Cube, FrozenSlope, float32_only, function_with
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -123,6 +124,7 @@ def test_second_derivatives_are_otherwise_checked_only_on_request(second_order, 
 def test_the_adjoint_of_a_solver_is_no_finding(modules):
     check = watch(GradCheck(modules=modules), with_activation(Adjoint.apply, 1), steps=2)
     assert (check.findings, "solver" in check.probes[0].reason) == ([], True)
+    assert "is only close" in skipped(check)
 
 
 class Pair(torch.autograd.Function):
@@ -180,3 +182,29 @@ def test_only_the_default_interval_gives_way_to_the_cost(kind, task, interval, t
 
 def test_an_interval_of_one_step_is_kept():
     assert len(watch(GradCheck(every_n_steps=1), Classifier(), steps=5).probes) == 4
+
+
+def test_a_function_is_found_where_it_stands_in_for_another_operation_now_and_then():
+    class Model(Classifier):
+        def loss(self, batch):
+            loss = super().loss(batch)
+            return Cube.apply(loss, -1) if self.global_step % 12 == 0 and self.global_step else loss.pow(3)
+
+    assert only(watch(GradCheck(), Model(), steps=60).findings).subjects == ("Cube",)
+
+
+def test_a_gradient_with_a_graph_that_is_only_logged_is_not_differentiated_again():
+    class Model(Classifier):
+        def loss(self, batch):
+            loss = super().loss((batch[0].requires_grad_(), batch[1]))
+            self.log("saliency", torch.autograd.grad(loss, batch[0], create_graph=True)[0].norm())
+            return loss
+
+    assert status_of(watch(GradCheck(), with_activation(FrozenSlope.apply, base=Model), steps=6)).outcome == "passed"
+
+
+def test_a_function_that_was_removed_before_a_resume_resolves():
+    fit(wrong_when(lambda step: True), GradCheck(), steps=5).save_checkpoint("saved.ckpt")
+    check = GradCheck()
+    L.Trainer(**QUIET, callbacks=[check], max_steps=120).fit(Classifier(), classification(), ckpt_path="saved.ckpt")
+    assert only(check.findings).resolved_step is not None

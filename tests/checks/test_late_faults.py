@@ -51,11 +51,28 @@ class LateFunction(Classifier):
         return self.head(hidden if self.global_step < LATE else Doubling.apply(hidden))
 
 
+class Scaling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        return factor * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient, None
+
+
+class LateMistake(Classifier):
+    """Its graph never changes, so only a round can see it."""
+
+    def forward(self, x):
+        return self.head(Scaling.apply(self.encoder(x), 2 if self.global_step < LATE else 3))
+
+
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_rounds_and_histograms_keep_their_times(accumulate):
     logger = TensorBoardLogger("logs")
     guard = GradGuard(gradcheck=GradCheck(every_n_steps=115), histograms=GradientHistograms(every_n_steps=111))
-    fit(LateFunction(), guard, steps=240 * accumulate, logger=logger, accumulate_grad_batches=accumulate)
+    fit(LateMistake(), guard, steps=240 * accumulate, logger=logger, accumulate_grad_batches=accumulate)
     finding = only(alerts(guard))
     assert finding.code == "wrong-gradient"
     assert 230 <= finding.step <= 232
@@ -63,7 +80,7 @@ def test_rounds_and_histograms_keep_their_times(accumulate):
     assert [event.step for event in written] == [0, 10, 20, 40, 80, 111, 222]
 
 
-def test_a_new_function_does_not_wait_until_a_round_is_affordable():
+def test_a_new_function_does_not_wait_for_a_round():
     guard = GradGuard()
-    fit(LateFunction(), guard, steps=1005)
-    assert only(alerts(guard)).step == 1001
+    fit(LateFunction(), guard, steps=LATE + 5)
+    assert only(alerts(guard)).step == LATE + 1

@@ -278,3 +278,20 @@ def test_a_gradient_that_is_now_zero_and_now_noise_is_one_finding():
 
     finding = only(alerts(watch(MissingGradients(), Model(), steps=70)))
     assert (finding.code, finding.subjects) == ("zero-gradient", ENCODER)
+
+
+@pytest.mark.parametrize(("switched", "severity"), [(True, "info"), (False, "warning")])
+def test_a_term_that_the_epoch_switches_on_later_is_only_noted(switched, severity):
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.critic = nn.Linear(8, 1)
+
+        def loss(self, batch):
+            term = self.critic(batch[0]).square().mean()
+            if switched:
+                weight = float(self.current_epoch >= 5)
+                return super().loss(batch) + weight * term
+            return super().loss(batch) + self.global_step // 1000 * term
+
+    assert only(watch(MissingGradients(patience=10), Model(), steps=20).findings).severity == severity

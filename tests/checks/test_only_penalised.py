@@ -115,3 +115,15 @@ def test_it_resolves_when_the_layer_comes_into_use():
             return self.side(x) if self.global_step >= 35 else 0
 
     assert only(alerts(run(Late(), steps=45))).resolved_step >= 35
+
+
+def test_the_layers_of_a_sequence_are_not_taken_for_experts():
+    class Model(Decayed):
+        def __init__(self):
+            super().__init__()
+            self.encoder = nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 16))
+
+        def forward(self, x):
+            return self.head(self.encoder[1](self.encoder[0](x).round()) + self.side(x))  # here
+
+    assert only(alerts(watch(MissingGradients(), Model(), steps=70))).location.line == marked_line(Model)

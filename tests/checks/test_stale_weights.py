@@ -1,5 +1,6 @@
 import copy
 
+import lightning as L
 import pytest
 import torch
 from kit import (
@@ -10,6 +11,7 @@ from kit import (
     ManualClassifier,
     alerts,
     classification,
+    fit,
     marked_line,
     only,
     optimized_by,
@@ -18,6 +20,7 @@ from kit import (
     with_scaler,
 )
 from torch import nn
+from torchmetrics import MeanMetric
 
 from lightning_gradguard import GradGuard, StaleWeights
 
@@ -318,7 +321,7 @@ def test_an_optimizer_whose_whole_network_never_moves_is_an_error(change):
     assert assert_stale(type("Model", (Adversarial,), change)(), "", ENCODER, steps=150).severity == "error"
 
 
-@pytest.mark.parametrize("how", ["under a condition", "after an early return", "always"])
+@pytest.mark.parametrize("how", ["under a condition", "after an early return", "always", "from then on", "no clock"])
 def test_a_layer_whose_gradient_is_dropped_for_a_while_is_only_noted(how):
     def cancel(layer, current_epoch):
         if current_epoch >= 5:
@@ -333,9 +336,79 @@ def test_a_layer_whose_gradient_is_dropped_for_a_while_is_only_noted(how):
                 cancel(self.head, self.current_epoch)
             if how == "always":
                 self.head.weight.grad = None
+            if how == "from then on" and self.current_epoch >= 0:
+                self.head.weight.grad = None
+            if how == "no clock" and len(getattr(self, "criterion", "")) < 1:
+                self.head.weight.grad = None
 
     finding = only(watch(StaleWeights(), optimized_by(lambda p: torch.optim.SGD(p, lr=0.1), Held)).findings)
-    assert (finding.subjects, finding.severity) == (("head.weight",), "warning" if how == "always" else "info")
+    assert (finding.subjects, finding.severity) == (
+        ("head.weight",),
+        "info" if how.startswith(("under", "after")) else "warning",
+    )
+
+
+@pytest.mark.parametrize("how", ["rate", "step"])
+def test_so_is_one_whose_own_optimizer_starts_later(how):
+    class Late(Classifier):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.zero_grad()
+            self.manual_backward(self.loss(batch))
+            late, head = self.optimizers()
+            head.step()
+            if how == "rate" or self.current_epoch >= 5:
+                late.param_groups[0]["lr"] = 1e-2 * (self.current_epoch >= 5)
+                late.step()
+
+        def configure_optimizers(self):
+            return [torch.optim.Adam(part.parameters(), lr=1e-2) for part in (self.encoder, self.head)]
+
+    finding = only(watch(StaleWeights(), Late(), steps=170).findings)
+    assert (finding.severity, finding.resolved_step is None) == ("info", False)
+
+
+def test_a_reset_in_the_first_batch_is_found_at_its_line():
+    class Model(Classifier):
+        def training_step(self, batch, batch_idx):
+            if batch_idx == 0:
+                self.encoder[0].reset_parameters()  # here
+            return self.loss(batch)
+
+    finding = only(watch(StaleWeights(), Model(), steps=50, data=classification(rows=320)).findings)
+    assert finding.location.line == marked_line(Model)
+
+
+def test_so_is_one_in_a_callback_beside_the_reset_of_a_metric():
+    class Model(Classifier):
+        def on_train_epoch_end(self):
+            MeanMetric().reset()
+
+    class Reload(L.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            module.load_state_dict(saved)  # here
+
+    model, check = Model(), StaleWeights()
+    saved = copy.deepcopy(model.state_dict())
+    fit(model, check, Reload(), steps=50, data=classification(rows=320))
+    assert only(check.findings).location.line == marked_line(Reload)
+
+
+def test_a_head_that_is_drawn_anew_for_each_batch_is_not_said_to_be_reset_between_epochs():
+    class Episodic(Classifier):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.head.reset_parameters()
+
+    assert watch(StaleWeights(), Episodic(), steps=50, data=classification(rows=160)).findings == []
+
+
+def test_a_layer_that_training_builds_anew_is_blamed_there():
+    class Model(Classifier):
+        def on_train_epoch_start(self):
+            self.head = nn.Linear(16, 3)  # here
+
+    assert only(watch(StaleWeights(), Model(), steps=30).findings).location.line == marked_line(Model)
 
 
 @pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_epoch_end"])

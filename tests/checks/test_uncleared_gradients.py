@@ -109,3 +109,18 @@ def test_gradients_that_are_copied_in_need_no_clearing():
             self.optimizers().step()
 
     assert findings(Model()) == []
+
+
+def test_stepping_one_optimizer_twice_names_the_other():
+    class Typo(ManualClassifier):
+        def training_step(self, batch, batch_idx):
+            encoder, head = self.optimizers()
+            for optimizer in (head, encoder):
+                optimizer.zero_grad()
+                self.manual_backward(self.loss(batch))
+                head.step()
+
+        def configure_optimizers(self):
+            return [torch.optim.Adam(part.parameters()) for part in (self.encoder, self.head)]
+
+    assert "optimizer 0 has never been stepped" in only(findings(Typo(), steps=20)).hint

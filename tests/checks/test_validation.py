@@ -25,7 +25,11 @@ OFTEN = {"steps": 6, "val_check_interval": 2}
         (Validation({"val_acc": 0.5}, NAN), ["warning"]),
         (Validation({"dice_3": NAN, "val_loss": 1.0}), ["info"]),
         (Validation({"psnr": INF, "best_loss": INF, "val_loss": 1.0}), []),
-        (Validation({"val_loss": 1.0}, NAN), []),
+        (Validation({"val_kl_loss": 1.0}, NAN), ["warning"]),
+        (Validation({}, INF), ["warning"]),
+        (Validation({"psnr": INF}, INF), []),
+        (Validation({"val_loss": 1.0, "val_loss_std": NAN}), ["info"]),
+        (Validation({"val_loss": NAN, "val_loss_kl": 1.0}), ["warning"]),
         (Validation({}), []),
     ],
 )

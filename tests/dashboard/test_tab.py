@@ -190,7 +190,7 @@ def check_other_runs(tab):
 
     for run, verdict, tone in [("crashed", "The run crashed", "error"), ("finished", "No errors or warnings", "good")]:
         choose(tab, run)
-        expect(tab.locator("h1")).to_have_text(verdict)
+        expect(tab.locator(".verdict h1")).to_have_text(verdict)
         expect(tab.locator(".verdict .dot")).to_have_class(f"dot {tone}")
 
     choose(tab, "format_1")

@@ -268,8 +268,8 @@ def resumed():
     return alerts(before), alerts(after), trainer.global_step
 
 
-def test_a_resumed_job_keeps_its_findings_quietly():
+def test_a_resumed_job_keeps_its_findings_and_shows_them_again():
     ranks = succeed(resumed)
     for before, after, step in (rank.value for rank in ranks):
         assert (only(after), step) == (only(before), 90)
-    assert ranks[0].printed.count("error[stale-weights]") == 1
+    assert ranks[0].printed.count("error[stale-weights]") == 2

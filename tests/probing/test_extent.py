@@ -46,7 +46,7 @@ def test_masks_and_class_weights_do_not_keep_the_rest_from_passing():
     x, causal = torch.randn(4, 4), torch.ones(4, 4).triu(1)
     for mask in (torch.finfo(torch.float32).min * causal, causal.neg().add(1).log()):
         assert probe(lambda x, mask: (x + mask).softmax(1), x, mask)
-    assert "mask" not in probe(lambda x, mask: x.masked_fill(mask == 0, 0.0), x, causal).reason
+    assert probe(lambda x, mask: x.masked_fill(mask == 0, 0.0), x, causal)
     result = probe(F.cross_entropy, x, torch.arange(4), weight=torch.rand(4))
     assert (result.verdict, "input `weight` could not be checked" in result.reason) == ("passed", True)
 

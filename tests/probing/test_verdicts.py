@@ -173,7 +173,6 @@ UNDECIDED = {
     "unseeded randomness": (lambda x: x * np.random.default_rng().random(), "randomness"),
     "zero gradient": (torch.round, "zero here"),
     "swamped": (lambda x: x.sin().sum() + 1e18, "too small to measure"),
-    "infinite gradient": (lambda x: (x * (x > 0)).add(x - x.detach()).abs().sqrt(), "not finite at these values"),
     "no differentiable output": (torch.argmax, "returns no tensor"),
     "exception": (lambda x: x @ x, "raises `RuntimeError`"),
 }
@@ -183,6 +182,10 @@ UNDECIDED = {
 def test_what_cannot_be_decided_is_inconclusive_with_the_reason(case):
     target, reason = UNDECIDED[case]
     assert_verdict(probe(target, attached(4, 3)), "inconclusive", reason)
+
+
+def test_so_is_an_infinite_gradient_at_a_pole():
+    assert_verdict(probe(lambda x: x.abs().sqrt(), torch.arange(4.0)), "inconclusive", "not finite at these values")
 
 
 @pytest.mark.parametrize("levels", [1, 2**8, 2**16])

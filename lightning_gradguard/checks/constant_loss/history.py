@@ -108,6 +108,12 @@ class LossHistory:
             return bool(drop > 4 * error and drop > 0.003 * abs(values.mean()))
 
     @property
+    def has_risen(self) -> bool:
+        """Whether it is clearly above where it began, and has never been clearly below."""
+        start = _mean(self.first)
+        return self.learned and self.level > start and self.lowest > start - 0.05 * abs(start)
+
+    @property
     def changes_sign(self) -> bool:
         return min(self.recent) < 0 < max(self.recent)
 

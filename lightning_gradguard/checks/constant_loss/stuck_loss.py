@@ -29,8 +29,8 @@ _REMEMBERED_UPDATES = 5
 _TRACED_BATCHES = 3
 _NEW_LEVEL = 0.15
 _STEPS_BETWEEN_TRACES = 100
-_COMPETING = "the loss is flat, as is normal when optimizers compete"
-_SIGNED = "the loss is flat and changes sign, as a policy's does"
+_COMPETING = "the loss does not fall, as is normal when optimizers compete"
+_SIGNED = "the loss does not fall and changes sign, as a policy's does"
 NEED_NOT_FALL = (_COMPETING, _SIGNED)
 """The reasons for no verdict that a longer run would not remove."""
 
@@ -88,6 +88,9 @@ class StuckLoss(Rule):
         yield from filter(None, [verdict, self._too_early(losses, optimizers.step + 1)])
         if isinstance(verdict, Symptom) and verdict.severity == "info" and not (self.known or Standing()).better:
             yield Undecided(f"{_name(losses)} is flat, and was not seen to beat a constant guess")
+        if verdict is None and history.has_risen and not losses.monitor:
+            risen = f"the loss is not flat, but has risen to {history.level:.4g}"
+            yield Undecided(reason if (reason := _reason_to_decline(optimizers, history)) in NEED_NOT_FALL else risen)
         learning = history.count < FLAT_AFTER or (history.learned and not self._at_chance)
         if history.repeats >= _FEWEST_REPEATS or not learning:
             yield Unchanged()

@@ -44,6 +44,7 @@ class WrongGradient(Rule):
     code = "wrong-gradient"
     needs = Probes
     culprits: dict[str, str] = field(default_factory=dict)
+    functions: dict[str, str] = field(default_factory=dict)
     decided: bool = False
     judged: set[str] = unsaved(set)
     unjudged: dict[str, str] = unsaved(dict)
@@ -52,7 +53,9 @@ class WrongGradient(Rule):
         for probe in batch.probes:
             subject, verdict = probe.result.subject, probe.result.verdict
             self.decided |= verdict != "inconclusive"
-            if verdict != "inconclusive" or probe.judgement.deliberate:
+            if probe.judgement.approximate:
+                self.unjudged[subject] = f"`{subject}` is only close, which may be meant: {probe.result.reason}"
+            elif verdict != "inconclusive" or probe.judgement.deliberate:
                 self.judged.add(subject)
                 self.unjudged.pop(subject, None)
             elif probe.judgement.impure:
@@ -61,8 +64,13 @@ class WrongGradient(Rule):
                 self.unjudged[subject] = f"`{subject}` was not judged: {probe.result.reason}"
             if verdict == "failed":
                 self.culprits[subject] = probe.culprit
+                self.functions.update({subject: probe.judgement.function} if probe.judgement.function else {})
                 yield self._symptom(probe, certain=batch.named or not probe.judgement.guess)
             elif verdict == "passed" or probe.judgement.approximate:
+                self.culprits.pop(subject, None)
+        # The model may have lost a Function since the checkpoint.
+        for subject, function in self.functions.items():
+            if batch.functions is not None and function not in batch.functions and subject not in self.judged:
                 self.culprits.pop(subject, None)
         yield Unchanged(list(self.culprits.values()))
         gap = next(iter(self.unjudged.values()), batch.awaited)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
@@ -21,8 +21,13 @@ def cancelled_biases(parameters: Parameters, zero: Mask, learning: Mask) -> Mask
     return parameters.mask([name for name in parameters.select(biases) if names.parent(name) in layers])
 
 
-def idle_experts(parameters: Parameters, missing: Mask, intermittent: Mask, learning: Mask) -> Mask:
-    """Parts of a module that is wholly idle while its siblings take turns: something routes between them."""
+def idle_experts(
+    parameters: Parameters, missing: Mask, intermittent: Mask, learning: Mask, chains: Collection[str] = ()
+) -> Mask:
+    """Parts of a module that is wholly idle while its siblings take turns: something routes between them.
+
+    Nothing does between the members of ``chains``, which are called one after the other.
+    """
     busy = {ancestor for name in parameters.select(learning) for ancestor in names.lineage(name)}
     turns: dict[tuple[str, str], set[str]] = defaultdict(set)
     for name in parameters.select(intermittent):
@@ -30,7 +35,7 @@ def idle_experts(parameters: Parameters, missing: Mask, intermittent: Mask, lear
             turns[family].add(member)
     idle = np.zeros(len(parameters), dtype=bool)
     for index in np.flatnonzero(missing).tolist():
-        families = _families(parameters.names[index])
+        families = [each for each in _families(parameters.names[index]) if each[0][0] not in chains]
         idle[index] = any(member not in busy and turns[family] - {member} for family, member in families)
     return idle
 

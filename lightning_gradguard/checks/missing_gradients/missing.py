@@ -17,6 +17,7 @@ from lightning_gradguard.evidence.optimizers import Optimizers
 from lightning_gradguard.evidence.parameters import Floats, Mask, Parameters
 from lightning_gradguard.evidence.traces import Suspicion, Traces
 from lightning_gradguard.evidence.updates import Updates
+from lightning_gradguard.findings import Severity
 from lightning_gradguard.signals import Symptom, Unchanged
 from lightning_gradguard.tracing.cause import Cause
 from lightning_gradguard.tracing.causes import cut_off, find_causes, reached
@@ -200,7 +201,9 @@ class MissingRule(Rule):
         streak = np.maximum(self.missing, self.faint * (cause.kind in ("zero", "noise")))
         if (caused & (streak >= wait)).any():
             self.noise[caused] = self.missing[caused] < self.faint[caused]
-            symptom = say.explained(cause, gradients.parameters.select(caused), self._onset(caused))
+            nothing_trains = (caused & ~self.alive)[gradients.held].all()
+            severity: Severity | None = "error" if nothing_trains else None
+            symptom = say.explained(cause, gradients.parameters.select(caused), self._onset(caused), severity)
             yield say.no_longer_used(symptom) if cause.kind == "uncalled" and self.alive[caused].all() else symptom
 
     def _without_cause(self, gradients: Gradients, updates: Updates | None, missing: Mask) -> Iterator[Symptom]:

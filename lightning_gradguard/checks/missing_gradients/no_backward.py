@@ -9,15 +9,18 @@ from collections.abc import Iterator
 from lightning_gradguard.engine.rule import Rule, Verdict, setting
 from lightning_gradguard.evidence.gradients import Gradients
 from lightning_gradguard.evidence.model import Model
+from lightning_gradguard.findings import Severity
 from lightning_gradguard.source.calls import calls_in
 from lightning_gradguard.source.locate import code_of, locate_function, syntax_of
+
+_LONGEST_WARM_UP = 2000
 
 
 class NoBackward(Rule):
     """A `training_step` that returns nothing, or runs no backward pass, is an error after 50 batches.
 
-    If its source has a way to train, it may be filling a buffer first. That is a warning, until half of the run has
-    passed without a backward pass.
+    If its source has a way to train, it may be filling a buffer first. That is `info`; a warning after half of the run
+    or 2,000 batches; and an error if the run ends so.
     """
 
     code = "no-gradient"
@@ -30,9 +33,8 @@ class NoBackward(Rule):
         self.idle = 0 if len(gradients.norms) else self.idle + gradients.idle
         # Once there has been a backward pass, a stretch without is likelier to be the data's doing.
         if self.idle >= self.patience * (3 if self.batches else 1) and gradients.held.any():
-            late = gradients.final or 2 * self.idle >= (model.planned_steps or math.inf)
             yield self.symptom(
-                "error" if not self.batches and (late or not _can_train(model)) else "warning",
+                self._severity(gradients, model),
                 f"{{subjects}} {{gets|get}} no gradient: no backward pass has run for {self.idle} batches",
                 gradients.parameters.select(gradients.held),
                 location=locate_function(getattr(model.classes[""], "training_step", None)),
@@ -40,6 +42,13 @@ class NoBackward(Rule):
                 hint="call `self.manual_backward(loss)`" if model.manual else "return the loss from `training_step`",
                 notes=[] if model.manual else ["Lightning skips the backward pass when `training_step` returns None"],
             )
+
+    def _severity(self, gradients: Gradients, model: Model) -> Severity:
+        if self.batches:
+            return "warning"
+        if gradients.final or not _can_train(model):
+            return "error"
+        return "warning" if self.idle >= min((model.planned_steps or math.inf) / 2, _LONGEST_WARM_UP) else "info"
 
 
 def _can_train(model: Model) -> bool:

@@ -100,7 +100,8 @@ class OnlyPenalised(Rule):
         suspects = trace.mask(parameters.select(ripe)) & reached(trace) & ~with_gradient(data)
         absent = suspects & ~reached(data) & trace.mask(parameters.select(~self.on_data))
         learning = self.on_data & ~ripe
-        idle = trace.mask(parameters.select(idle_experts(parameters, ripe, learning, learning)))
+        chains = {name for name, kind in trace.classes.items() if kind.__name__ == "Sequential"}
+        idle = trace.mask(parameters.select(idle_experts(parameters, ripe, learning, learning, chains)))
         wanted = {
             "dropped": absent,
             "uncalled": absent & _in_idle_layers(trace) & ~trace.mask(parameters.select(self.returns)),

@@ -39,7 +39,7 @@ def explained(
     zero = cause.kind in ("zero", "noise", "zero weights", "satisfied")
     return Symptom(
         code=ZERO_GRADIENT if zero else NO_GRADIENT,
-        severity=severity or ("error" if is_proven(cause) else "warning"),
+        severity="info" if cause.scheduled else severity or ("error" if is_proven(cause) else "warning"),
         message=_MESSAGES.get(cause.kind, "the gradient of {subjects} is zero" if zero else _MESSAGES["cut"]),
         subjects=subjects,
         notes=[*cause.notes, *notes],

@@ -26,7 +26,8 @@ _HINT = (
 class NonFiniteValidation(Rule):
     """A validation loss that is NaN or Inf is a warning, and so is a NaN that checkpoints or early stopping monitor.
 
-    A NaN in another metric, beside finite ones, is `info`: a class that is absent gives one.
+    A NaN in another metric beside finite ones, or in `val_loss_cats` beside a finite `val_loss`, is `info`: a class
+    that is absent gives one.
     """
 
     code = "non-finite"
@@ -37,9 +38,13 @@ class NonFiniteValidation(Rule):
         undefined = [name for name, value in logged.items() if math.isnan(value)]
         # The best loss so far starts at infinity.
         losses = [name for name in logged if _LOSS.search(name) and "best" not in name.lower()]
-        spoilt = [name for name in losses if not math.isfinite(logged[name])]
+        totals = [name for name in losses if math.isfinite(logged[name])]
+        parts = {name for name in undefined if any(total in name for total in totals)}
+        spoilt = [name for name in losses if name not in totals and name not in parts]
         spoilt += [name for name in undefined if name in validation.monitored or len(undefined) == len(logged)]
-        if spoilt or (not losses and returned is not None and math.isnan(returned)):
+        # What a step returns may be one of the metrics that it logs.
+        is_loss = all(map(math.isfinite, logged.values())) or (not losses and math.isnan(returned or 0))
+        if spoilt or (is_loss and not math.isfinite(returned or 0)):
             yield self._warning(list(dict.fromkeys(spoilt)), validation.spoilt_buffers, model)
         elif undefined:
             hint = "look for a ratio of zero to zero, as for a class that the validation data lacks"

@@ -43,7 +43,7 @@ class NoUpdate(Stillness):
 
     It is an error if all that one optimizer holds has never moved. **Ignore it** for a part that is held back on
     purpose, though freezing it is cheaper. A schedule that decays to zero as planned is `info`, and so is a layer whose
-    gradient is dropped until some epoch or step while the others learn.
+    gradient is dropped, or whose optimizer rests, until some epoch or step while the others learn.
 
     ```python
     class Broken(Base):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_gradguard.checks.lines import Lines, at, callee
+from lightning_gradguard.checks.lines import Lines, Place, at, callee
 from lightning_gradguard.checks.rates import decayed_as_planned
 from lightning_gradguard.checks.stale_weights.stillness import Stillness
 from lightning_gradguard.evidence.gradients import Gradients
@@ -18,7 +18,8 @@ from lightning_gradguard.evidence.parameters import Mask
 from lightning_gradguard.evidence.updates import Updates
 from lightning_gradguard.findings import Severity
 from lightning_gradguard.signals import Symptom
-from lightning_gradguard.source.conditions import runs_for_a_while
+from lightning_gradguard.source.calls import sets_rate
+from lightning_gradguard.source.conditions import runs_for_a_while, steps_in_phases
 from lightning_gradguard.tracing.record import Trace
 
 _REAL_GRADIENT = 1e-3
@@ -131,26 +132,28 @@ class Reasons:
             )
         for optimizer in self._optimizers:
             if optimizer.strangers and optimizer.managed:
+                built = self._lines.optimizer(optimizer, "this takes the parameters that exist at that time")
+                place = self._lines.replacement(loose & self._open, built)
                 yield from self._claim(
                     loose,
                     "error",
                     f"`{optimizer.name}` holds other objects",
                     notes=[
                         f"the model lacks {optimizer.strangers} of the tensors in the optimizer",
-                        *self._lines.replacements(loose & self._open),
+                        *place.pop("notes", ()),
                     ],
                     hint="create or replace layers before `configure_optimizers` runs: in `__init__` or `setup`",
-                    **self._lines.optimizer(optimizer, "this takes the parameters that exist at that time"),
+                    **place,
                 )
         # Weights that once moved without an optimizer, like a target network's, are set by hand.
         self._open &= ~(loose & self._counts.has_moved & ~self._counts.was_held)
+        built = self._lines.optimizer(self._lines.nearest_optimizer(loose & self._open), "this leaves them out")
         yield from self._claim(
             loose,
             "error",
             "{it is|they are} in no optimizer",
             hint="give the optimizer every parameter that should learn; freeze the rest with `requires_grad_(False)`",
-            notes=self._lines.replacements(loose & self._open),
-            **self._lines.optimizer(self._lines.nearest_optimizer(loose & self._open), "this leaves them out"),
+            **self._lines.replacement(loose & self._open, built),
         )
 
     def _skipped_by_scaler(self) -> Iterator[Symptom]:
@@ -197,6 +200,8 @@ class Reasons:
         longest = _LONGEST_ACCUMULATION if piling_up else 3 * self._patience * others_step
         if not (self._model.manual and self._wait(idle, longest)):
             ever = optimizer.last_step is not None
+            if others_step and steps_in_phases(self._model.classes[""]):
+                yield from self._held_still(idle, self._lines.missing_step(optimizer))
             yield from self._claim(
                 idle,
                 "warning" if others_step or piling_up else "error",
@@ -223,20 +228,18 @@ class Reasons:
                 **self._lines.unpacking(optimizer),
             )
 
+    def _held_still(self, mask: Mask, place: Place) -> Iterator[Symptom]:
+        hint = "nothing, if that is meant: the other weights learn meanwhile"
+        yield from self._claim(mask, "info", "{it is|they are} held still for now", hint=hint, contained=True, **place)
+
     def _erased(self) -> Iterator[Symptom]:
         erased, cleared = (self._counts.erased > 0), self._counts.applied == NO_GRADIENT
         # Dropping some layers' gradients is a known way to freeze them for a while.
         severity: Severity = "error" if not (self._updates.applied > 0).any() else "warning"
         stack = self._lines.erasure(erased & self._open)
         if severity == "warning" and runs_for_a_while(stack):
-            yield from self._claim(
-                erased & ~self._counts.fine,
-                "info",
-                "{it is|they are} held still for now",
-                hint="nothing, if that is meant: the other weights learn meanwhile",
-                contained=True,
-                **at(stack, "this drops the gradient, depending on the epoch or step"),
-            )
+            label = "this drops the gradient, depending on the epoch or step"
+            yield from self._held_still(erased & ~self._counts.fine, at(stack, label))
         yield from self._claim(
             erased & cleared,
             severity,
@@ -273,7 +276,8 @@ class Reasons:
         planned = decayed_as_planned(rate, self._model.planned_steps)
         if rate.value == 0:
             others_train = any(other.value > 0 for _, other in optimizer.groups)
-            others_train |= bool(optimizer.scheduler) and any(other.value > 0 for _, other in self._optimizers.rates)
+            if any(other.value > 0 for _, other in self._optimizers.rates):
+                others_train |= bool(optimizer.scheduler) or sets_rate(self._model.classes[""])
             severity: Severity = "info" if others_train or planned else "warning"
             if rate.peak > 0:
                 notes.append(f"the rate went from {rate.recent[-2]:.3g} to zero at step {rate.since}")

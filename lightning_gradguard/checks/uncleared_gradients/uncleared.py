@@ -9,6 +9,7 @@ from lightning_gradguard.engine.rule import Rule, Verdict, per_parameter, settin
 from lightning_gradguard.evidence.gradients import Gradients
 from lightning_gradguard.evidence.leftovers import Leftovers
 from lightning_gradguard.evidence.model import Model
+from lightning_gradguard.evidence.optimizers import Optimizers
 from lightning_gradguard.evidence.parameters import Floats
 from lightning_gradguard.signals import TooEarly, Unchanged
 from lightning_gradguard.source.calls import calls_in
@@ -44,11 +45,13 @@ class Uncleared(Rule):
     """
 
     code = "uncleared-gradient"
-    needs = (Leftovers, Gradients, Model)
+    needs = (Leftovers, Gradients, Optimizers, Model)
     patience: int = setting(5)
     clean: Floats = per_parameter()
 
-    def judge(self, leftovers: Leftovers, gradients: Gradients, model: Model) -> Iterator[Verdict]:
+    def judge(
+        self, leftovers: Leftovers, gradients: Gradients, optimizers: Optimizers, model: Model
+    ) -> Iterator[Verdict]:
         parameters = gradients.parameters
         # A gradient that is cleared once an epoch is still at fault in between.
         self.clean = (self.clean + gradients.batches) * (leftovers.survivals == 0)
@@ -57,11 +60,18 @@ class Uncleared(Rule):
         if self.batches < self.patience + _STEPS_TO_NOTICE:
             yield TooEarly(self.batches, self.patience + _STEPS_TO_NOTICE)
         if (due := (leftovers.survivals >= self.patience) & ~reported).any():
+            fed = (gradients.norms > 0).any(axis=0)
+            idle = [n for n, each in enumerate(optimizers) if each.last_step is None and (each.members & fed).any()]
+            first = (
+                f"optimizer {idle[0]} has never been stepped; if this line is meant for it, step that one\n"
+                if idle
+                else ""
+            )
             yield self.warning(
                 "the gradient of {subjects} is not cleared between optimizer steps",
                 parameters.select(due),
                 notes=["each step applies the sum of all gradients since the last `zero_grad()`"],
-                hint="call `optimizer.zero_grad()` once for every `optimizer.step()`",
+                hint=f"{first}call `optimizer.zero_grad()` once for every `optimizer.step()`",
                 **_line(leftovers, model),
             )
 

@@ -65,9 +65,11 @@ class EngineCallback(EitherCallback):
 
     def __getstate__(self) -> dict[str, Any]:
         """Libraries pickle their callbacks with the model. A live run must not go along, nor any private class."""
+        return {"format": PICKLE_FORMAT, "attributes": self._attributes(), "results": self._results.state()}
+
+    def _attributes(self) -> dict[str, Any]:
         left_out = ("_engine", "_engines", "_results", *_LENT_BY_LIGHTNING)
-        attributes = {name: value for name, value in vars(self).items() if name not in left_out}
-        return {"format": PICKLE_FORMAT, "attributes": attributes, "results": self._results.state()}
+        return {name: value for name, value in vars(self).items() if name not in left_out}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_results" in state:
@@ -82,8 +84,8 @@ class EngineCallback(EitherCallback):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Libraries train a copy of their callbacks; the user still asks the original."""
         twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        twin._results = self._results.branch()
+        attributes = copy.deepcopy(self._attributes(), memo)
+        vars(twin).update(attributes, _results=self._results.branch(), _engines=WeakKeyDictionary())
         return twin
 
     @override
@@ -155,7 +157,8 @@ class EngineCallback(EitherCallback):
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if engine := self._engines.get(trainer):
-            engine.begin_batch(logging_step(trainer), accumulates(trainer), batch, batch_idx)
+            last = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
+            engine.begin_batch(logging_step(trainer), accumulates(trainer), batch, batch_idx, last)
 
     # Under manual optimization these three run inside `training_step`, where Dynamo would trace them.
     @override
@@ -182,7 +185,7 @@ class EngineCallback(EitherCallback):
     ) -> None:
         if engine := self._engines.get(trainer):
             cast(TrainerHost, engine.host).axis.note_batch(trainer)
-            engine.end_batch(outputs, trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches)
+            engine.end_batch(outputs)
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

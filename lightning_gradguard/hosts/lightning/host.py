@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
@@ -55,6 +55,7 @@ class TrainerHost:
             unreadable=strategies.why_gradients_are_unreadable(trainer),
             clears_gradients="" if by_hand else "Lightning clears the gradients itself",
             overlooked=None if self.manual else strategies.rejects_unused_parameters(trainer),
+            callbacks=[type(callback) for callback in cast(Any, trainer).callbacks],
         )
 
     def writers(self) -> Mapping[str, Writer]:
