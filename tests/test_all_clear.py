@@ -162,12 +162,8 @@ class TestWithoutBackward:
     def test_a_step_that_cannot_train_is_an_error(self, kind):
         assert fit(kind(), GradGuard(action="stop", constant_loss=False), steps=70).global_step == 50
 
-    @pytest.mark.parametrize(("steps", "verdict"), [(55, ("error", None)), (70, ("warning", 69))])
-    def test_one_that_can_is_an_error_only_if_it_never_does(self, steps, verdict):
-        finding = only(alerts(watch(GradGuard(), FillsBuffer(), steps=steps)))
-        assert (finding.severity, finding.resolved_step) == verdict
-
-    def test_early_in_a_long_run_it_is_only_noted(self):
+    @pytest.mark.parametrize(("epochs", "verdict"), [(2, ("error", None)), (3, ("warning", 69)), (6, ("info", 69))])
+    def test_one_that_can_is_an_error_only_if_it_never_does(self, epochs, verdict):
         guard = GradGuard()
-        L.Trainer(**QUIET, callbacks=[guard], max_epochs=6).fit(FillsBuffer(), classification())
-        assert [(finding.severity, finding.resolved_step) for finding in guard.findings] == [("info", 69)]
+        L.Trainer(**QUIET, callbacks=[guard], max_epochs=epochs).fit(FillsBuffer(), classification())
+        assert [(finding.severity, finding.resolved_step) for finding in guard.findings] == [verdict]

@@ -17,6 +17,7 @@ from lightning_gradguard.common.devices import to_cpu
 from lightning_gradguard.evidence.parameters import Mask, Parameters, ParameterTable
 from lightning_gradguard.evidence.step_hooks import inside_backward
 from lightning_gradguard.findings import Location
+from lightning_gradguard.source.calls import last_use_of_rate
 from lightning_gradguard.source.frames import Stack, current_stack, origin_of
 from lightning_gradguard.source.locate import code_of, locate_function
 from lightning_gradguard.tracing.origins import Origin, Origins
@@ -75,7 +76,7 @@ class OptimizerState:
         scheduler_origin: Where its scheduler was.
         stepped_at: Where it was stepped, if the user's code does that.
         after_pass: How many backward passes the batch had had by then.
-        step_defined_at: Its ``step``, unless that is torch's.
+        step_defined_at: Where its ``step`` updates a weight, or else begins, if the user wrote it.
         scheduler: The name of its scheduler's class, if it has one.
         scheduler_steps: How often the scheduler has advanced.
         scheduler_per_epoch: Whether the host advances the scheduler only once an epoch.
@@ -215,7 +216,9 @@ def tensors_of(optimizer: Optimizer) -> list[Tensor]:
 @lru_cache(maxsize=32)
 def _own_step(step: object) -> Location | None:
     code = code_of(step)
-    return locate_function(step) if code is not None and origin_of(code.co_filename) == "user" else None
+    if code is None or origin_of(code.co_filename) != "user":
+        return None
+    return last_use_of_rate(code) or locate_function(step)
 
 
 def _note_rates(optimizer: Optimizer, rates: list[Rate], step: int, read_tensors: bool) -> None:

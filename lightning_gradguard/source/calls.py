@@ -13,6 +13,7 @@ from lightning_gradguard.source.locate import locate_node, syntax_of
 from lightning_gradguard.source.search import expression_at, methods_of
 
 _Node = TypeVar("_Node", bound=ast.AST)
+_RATE = re.compile(r"\b(lr|learning_rate|step_size)\b")
 _FREEZES = re.compile(r"\.requires_grad = (?!True$)|\.requires_grad_\((?!(True)?\))|\.freeze\(\)")
 
 
@@ -31,6 +32,18 @@ def freezes_in(kind: type) -> list[Location]:
 def sets_rate(kind: type) -> bool:
     """Whether a method of the class writes a learning rate by hand."""
     return any(ast.unparse(node.targets[0]).endswith("['lr']") for _, node in nodes_in(kind, ast.Assign))
+
+
+def last_use_of_rate(code: CodeType) -> Location | None:
+    """The last statement of a function that computes with a learning rate; in an optimizer, that is the update."""
+    nodes = ast.walk(definition) if (definition := syntax_of(code)) else ()
+    statements = [node for node in nodes if isinstance(node, ast.Expr | ast.Assign | ast.AugAssign)]
+    uses = [
+        each
+        for each in statements
+        if isinstance(each.value, ast.Call | ast.BinOp) and _RATE.search(ast.unparse(each.value))
+    ]
+    return locate_node(code, max(uses, key=lambda each: each.lineno)) if uses else None
 
 
 def nodes_in(kind: type, wanted: type[_Node]) -> list[tuple[CodeType, _Node]]:

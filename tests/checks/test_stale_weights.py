@@ -288,6 +288,19 @@ def test_an_optimizer_that_updates_a_copy_is_blamed_and_not_rounding():
     assert (finding.severity, finding.location.line) == ("error", marked_line(OutOfPlace))
 
 
+def test_so_is_one_that_does_that_to_some_weights():
+    class Flat(torch.optim.SGD):
+        def step(self, closure):
+            closure()
+            for parameter in self.param_groups[0]["params"]:
+                parameter.data.reshape(-1).sub_(parameter.grad.reshape(-1), alpha=self.defaults["lr"])  # here
+
+    model = optimized_by(lambda parameters: Flat(parameters, lr=0.1))
+    model.head.weight = nn.Parameter(torch.randn(16, 3).T)
+    finding = assert_stale(model, "does not change it", ("head.weight",))
+    assert (finding.severity, finding.location.line) == ("warning", marked_line(Flat))
+
+
 class Adversarial(ManualClassifier):
     """The encoder forges what the head is to tell from noise."""
 
@@ -365,7 +378,7 @@ def test_so_is_one_whose_own_optimizer_starts_later(how):
         def configure_optimizers(self):
             return [torch.optim.Adam(part.parameters(), lr=1e-2) for part in (self.encoder, self.head)]
 
-    finding = only(watch(StaleWeights(), Late(), steps=170).findings)
+    finding = only(watch(StaleWeights(), Late(), steps=195).findings)
     assert (finding.severity, finding.resolved_step is None) == ("info", False)
 
 

@@ -187,8 +187,10 @@ class StuckLoss(Rule):
             hint = "give predictions and targets the same shape, with `squeeze` or `unsqueeze`"
         else:
             place = at(known.stack, "the loss is computed here")
-            first = "that inputs and targets belong together" if known.chance else "the normalisation and the rate"
-            hint = f"check {first}, and try to overfit a single batch"
+            hint = (
+                "try to overfit a single batch; if that works, check that inputs and targets belong together\n"
+                "if it does not, check the model's activations and normalisation, and the rate"
+            )
         return self.warning(f"{flat}, and {signs[0]}", notes=signs[1:], hint=hint, follows=("*",), **place)
 
     def _too_early(self, losses: Losses, steps: int) -> TooEarly | None:

@@ -325,14 +325,17 @@ class Reasons:
             rates[list(indices)] = rate.value
         resolution = np.array([_RESOLUTION.get(kind, 1e-7) for kind in parameters.dtypes])
         shows = rates * np.minimum(1, parameters.per_element(updates.applied)) > 100 * resolution * updates.sizes
-        if (shows & self._open & ~self._counts.has_moved).any() and not (optimizer.members & updates.moved).any():
+        unmoved, partly = optimizer.members & ~self._counts.has_moved, (optimizer.members & updates.moved).any()
+        # Torch's own optimizers skip no parameter.
+        if (shows & self._open & unmoved).any() and (optimizer.step_defined_at or not partly):
             own = {"location": optimizer.step_defined_at, "label": "this leaves the weights as they are"}
             yield from self._claim(
-                optimizer.members & ~self._counts.has_moved,
+                unmoved & shows if partly else unmoved,
                 "warning",
                 f"the step of {self._name(optimizer)} does not change {{it|them}}",
                 notes=[f"at a learning rate of {rates.max():.3g}, the update would be large enough to show"],
-                hint="update each parameter in place, as `p.add_(update)` does; `p = p + update` changes nothing",
+                hint="update each parameter itself in place, as `p.add_(update)` does; `p = p + update` changes "
+                "nothing, and `contiguous()`, `reshape()` or a cast may give a copy",
                 **(own if optimizer.step_defined_at else self._lines.optimizer(optimizer, "it is built here")),
             )
 
