@@ -80,12 +80,20 @@ def _qualified_name(code: CodeType) -> str:
     source = source_of(code)
     nodes = ast.walk(source.tree) if source is not None and source.tree is not None else ()
     scopes = [node for node in nodes if isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef)]
-    around = [scope.name for scope in scopes if scope.lineno < code.co_firstlineno <= (scope.end_lineno or 0)]
-    return ".".join([*around, code.co_name])
+    around = [scope for scope in scopes if scope.lineno < code.co_firstlineno <= (scope.end_lineno or 0)]
+    parts = [scope.name + ".<locals>" * (not isinstance(scope, ast.ClassDef)) for scope in around]
+    return ".".join([*parts, code.co_name])
+
+
+def _short_name(code: CodeType) -> str:
+    """From the innermost class on: the function in which a class is defined says nothing about its method."""
+    parts = (getattr(code, "co_qualname", "") or _qualified_name(code)).split(".<locals>.")
+    start = max((index for index, part in enumerate(parts) if "." in part), default=0)
+    return ".".join(parts[start:])
 
 
 def _location(code: CodeType, line: int, start: int | None = None, end: int | None = None) -> Location:
-    function = (getattr(code, "co_qualname", "") or _qualified_name(code)).replace(".<locals>", "")
+    function = _short_name(code)
     source = source_of(code)
     if source is None or not 0 < line <= len(source.lines):
         return Location(code.co_filename, line, function)
