@@ -198,8 +198,9 @@ class Observer:
             return
         if planner.closing and readers.gradients.row is None:
             readers.refresh_table()
+            unfrozen = readers.gradients.unfrozen(len(readers.table.tensors))
             # Taken here, these are the weights that the forward pass used, whatever overwrote them before it.
-            attempt("updates", readers.updates.compare_weights, readers.table)
+            attempt("updates", readers.updates.compare_weights, readers.table, unfrozen)
         scale = self._host.loss_scale() if self._scales else None
         norms = attempt("gradients", readers.gradients.read, readers.table, scale, planner.closing)
         self._unread_backward = False

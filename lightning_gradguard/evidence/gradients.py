@@ -111,6 +111,10 @@ class GradientReader:
         assert self.row is not None
         self._later.append((self.row, indices, gradient_norms_later([table.tensors[index] for index in indices])))
 
+    def unfrozen(self, count: int) -> Mask:
+        """The parameters that required a gradient at some reading of this window."""
+        return np.asarray(np.any([np.zeros(count), *(row != FROZEN for _, _, row in self._rows)], axis=0))
+
     def keep_row(self, step: int, span: int) -> None:
         if self.row is not None:
             self._rows.append((step, span, self.row))

@@ -73,8 +73,11 @@ class UpdateReader:
         self._inspected: list[_Step] = []
         self.done: WeakSet[Optimizer] = WeakSet()
 
-    def compare_weights(self, table: ParameterTable) -> None:
-        """Note what is proven about each parameter since the last call. The gradients are those of the next update."""
+    def compare_weights(self, table: ParameterTable, unfrozen: Mask) -> None:
+        """Note what is proven about each parameter since the last call. The gradients are those of the next update.
+
+        ``unfrozen`` parameters may be frozen just now, for another optimizer's turn.
+        """
         sizes, earlier = table.parameters.sizes, self._sample
         present = np.flatnonzero(sizes > 0)
         self._sample = sample_weights([table.tensors[index] for index in present.tolist()]).result()
@@ -90,7 +93,7 @@ class UpdateReader:
         # A sample misses the few rows of an embedding that a step touches, so it cannot prove stillness.
         unproven = still & (sizes > SAMPLE // 2)
         still &= ~unproven
-        doubtful = [int(index) for index in np.flatnonzero(unproven) if table.tensors[index].requires_grad]
+        doubtful = [at for at in np.flatnonzero(unproven).tolist() if unfrozen[at] or table.tensors[at].requires_grad]
         for index, same in self._compare_closely(table.tensors, doubtful).items():
             still[index], moved[index] = same, not same
         self._moves = moved, share, still, replaced

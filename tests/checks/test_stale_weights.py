@@ -334,6 +334,20 @@ def test_an_optimizer_whose_whole_network_never_moves_is_an_error(change):
     assert assert_stale(type("Model", (Adversarial,), change)(), "", ENCODER, steps=150).severity == "error"
 
 
+def test_so_is_one_whose_network_is_toggled_off_for_the_first_backward_pass():
+    class Toggling(Adversarial):
+        def training_step(self, batch, batch_idx):
+            for_forger, for_judge = self.optimizers()
+            for optimizer in (for_judge, for_forger):
+                self.toggle_optimizer(optimizer)
+                self.zero_grad()
+                self.manual_backward(self.loss(batch))
+                for_judge.step()
+                self.untoggle_optimizer(optimizer)
+
+    assert assert_stale(Toggling(), "never stepped", ENCODER, steps=100).severity == "error"
+
+
 @pytest.mark.parametrize("how", ["under a condition", "after an early return", "always", "from then on", "no clock"])
 def test_a_layer_whose_gradient_is_dropped_for_a_while_is_only_noted(how):
     def cancel(layer, current_epoch):

@@ -26,6 +26,7 @@ OFTEN = {"steps": 6, "val_check_interval": 2}
         (Validation({"dice_3": NAN, "val_loss": 1.0}), ["info"]),
         (Validation({"psnr": INF, "best_loss": INF, "val_loss": 1.0}), []),
         (Validation({"val_kl_loss": 1.0}, NAN), ["warning"]),
+        (Validation({"val_loss": 1.0}, NAN), []),
         (Validation({}, INF), ["warning"]),
         (Validation({"psnr": INF}, INF), []),
         (Validation({"val_loss": 1.0, "val_loss_std": NAN}), ["info"]),

@@ -20,7 +20,7 @@ class NoBackward(Rule):
     """A `training_step` that returns nothing, or runs no backward pass, is an error after 50 batches.
 
     If its source has a way to train, it may be filling a buffer first. That is `info`; a warning after half of the run
-    or 2,000 batches; and an error if the run ends so.
+    or 2,000 batches; and an error if the run ends so. After training has begun, 150 batches without are a warning.
     """
 
     code = "no-gradient"

@@ -16,6 +16,7 @@ from lightning_gradguard.source.calls import calls_in
 from lightning_gradguard.source.locate import locate_function
 
 _LOSS = re.compile(r"loss|(?<![a-z])(nll|r?mse|mae|ce|bce|kl|elbo|cost)(?![a-z])", re.IGNORECASE)
+_TOTAL = re.compile(r"(val[a-z]*[_/.])?loss([_/.](val\w*|epoch))?", re.IGNORECASE)
 _ADDED_BY_LIGHTNING = re.compile(r"(_step|_epoch)?(/dataloader_idx_\d+)?$")
 _HINT = (
     "look for NaNs in the validation data, and at what `validation_step` does differently from `training_step`, "
@@ -42,8 +43,9 @@ class NonFiniteValidation(Rule):
         parts = {name for name in undefined if any(total in name for total in totals)}
         spoilt = [name for name in losses if name not in totals and name not in parts]
         spoilt += [name for name in undefined if name in validation.monitored or len(undefined) == len(logged)]
-        # What a step returns may be one of the metrics that it logs.
-        is_loss = all(map(math.isfinite, logged.values())) or (not losses and math.isnan(returned or 0))
+        # What a step returns may be a metric: one that it logs, or any beside the total loss.
+        unlogged = all(map(math.isfinite, logged.values())) and not any(map(_TOTAL.fullmatch, losses))
+        is_loss = unlogged or (not losses and math.isnan(returned or 0))
         if spoilt or (is_loss and not math.isfinite(returned or 0)):
             yield self._warning(list(dict.fromkeys(spoilt)), validation.spoilt_buffers, model)
         elif undefined:
