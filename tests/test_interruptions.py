@@ -79,7 +79,8 @@ def test_it_ends_the_run_and_is_no_finding(place):
 def test_a_native_handler_stays_in_place():
     signal.signal(signal.SIGUSR2, lambda *_: None)
     with open("dump", "w") as file:
-        faulthandler.register(signal.SIGUSR2, file, chain=True)
+        # Python reads other threads' frames without a lock, which can crash it.
+        faulthandler.register(signal.SIGUSR2, file, all_threads=False, chain=True)
         try:
             # Lightning itself sets all handlers anew when `fit` ends.
             raises = LambdaCallback(on_train_end=lambda *_: signal.raise_signal(signal.SIGUSR2))
