@@ -300,12 +300,14 @@ def test_a_flat_loss_that_cannot_be_compared_with_chance_is_not_called_normal():
     assert "constant guess" in skipped(check)
 
 
+@pytest.mark.parametrize("first_excess", [0, 1])
 @pytest.mark.parametrize("centred", [False, True])
-def test_scores_that_are_alike_for_all_samples_are_named_under_a_loss_with_no_known_chance(centred):
+def test_scores_that_are_alike_for_all_samples_are_named_under_a_loss_with_no_known_chance(centred, first_excess):
     class Overlap(Classifier):
         def loss(self, batch):
             scores = self(batch[0] if centred else 1 + 0.03 * batch[0])
-            return 1 + 1e-3 * scores.softmax(1).mean(0).square().sum() + 0.1 * torch.rand(())
+            level = 1 + first_excess * (self.global_step == 0)
+            return level + 1e-3 * scores.softmax(1).mean(0).square().sum() + 0.1 * torch.rand(())
 
     model = optimized_by(lambda parameters: torch.optim.Adam(parameters, lr=1e-4), Overlap)
     found = alerts(watch(ConstantLoss(), model, steps=140))

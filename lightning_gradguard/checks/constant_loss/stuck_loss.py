@@ -114,7 +114,8 @@ class StuckLoss(Rule):
                 self.rest = self.known = None
         resting = repeating or (history.at_rest and not _reason_to_decline(optimizers, history))
         if self.rest is None and resting and level and not losses.monitor:
-            unmoved = not history.keeps_progress(level, either_way=False)
+            # A first drop within the noise is no progress either: the loss is about to be called flat.
+            unmoved = not history.keeps_progress(level, either_way=False) or (history.stalled and not history.learned)
             suspect = losses.beats_chance is False or (unmoved and (repeating or losses.beats_chance is None))
             self.rest, self.known = (
                 ((level, step), None) if suspect else (None, Standing(better=bool(losses.beats_chance)))
