@@ -20,6 +20,7 @@ _UNRELATED = 1.5
 _BETTER = 0.85
 _CONSTANT_PREDICTION = 0.05
 _CONSTANT_OUTPUT = 0.01
+_STANDARD_ERRORS = 3
 _TO_PROBABILITIES = frozenset({"softmax", "log_softmax", "sigmoid"})
 
 
@@ -33,6 +34,7 @@ class Standing:
         at_margin: Chance is a margin.
         better: It is clearly better than chance.
         ignores_input: The outputs are nearly the same for all samples.
+        follows_targets: What differences there are between the outputs go with the targets.
         broadcast: The shapes, if every prediction is compared with every target.
         stack: Where the loss is computed.
     """
@@ -42,6 +44,7 @@ class Standing:
     at_margin: bool = False
     better: bool = False
     ignores_input: bool = False
+    follows_targets: bool = False
     broadcast: str = ""
     stack: Stack = ()
 
@@ -85,6 +88,7 @@ def _by_fits(fits: Sequence[tuple[Value, Fit]], level: float) -> Standing:
         close=all(_BETTER < fit.error / fit.chance < 1 / _BETTER for _, fit in fits) and ratio < _WORSE,
         better=ratio < _BETTER,
         ignores_input=max(fit.spread for _, fit in fits) < _CONSTANT_PREDICTION and ratio >= _BETTER,
+        follows_targets=sum(fit.agreement for _, fit in fits) > _STANDARD_ERRORS * math.sqrt(len(fits)),
         broadcast=fit.broadcast,
         stack=value.site.stack,
     )

@@ -78,37 +78,44 @@ def _classification(name: str, scores: Tensor, labels: Tensor, ignored: int) -> 
     # Results go into place: small tensors kept between the large ones would stop the allocator from reusing those.
     stride, at_once = classes // _COLUMNS | 1, max(1, _SCORES_AT_ONCE // classes)
     errors = torch.empty(len(places), dtype=torch.float32, device=device)
+    gains = torch.empty_like(errors)
     columns = errors.new_empty(len(places), len(range(0, classes, stride)))
     for start in range(0, len(places), at_once):
         part = slice(start, start + at_once)
         index = unravel(places[part], shape)
-        errors[part], columns[part] = _errors(name, scores[index].float(), labels[index], stride)
+        errors[part], gains[part], columns[part] = _errors(name, scores[index].float(), labels[index], stride)
     return _later(
         partial(_classification_fit, classes),
         errors.where(counted, 0).sum() / counted.sum(),
         _deviation(columns),
+        _significance(gains.where(counted, 0)),
         counts.sum(),
         torch.special.entr(counts / counts.sum()).sum(),
         (counts > 0).sum(),
     )
 
 
-def _classification_fit(classes: int, error: float, spread: float, total: float, entropy: float, present: float) -> Fit:
+def _classification_fit(
+    classes: int, error: float, spread: float, agreement: float, total: float, entropy: float, present: float
+) -> Fit:
     chance, description = math.log(classes), f"chance for {classes} classes (ln {classes} = {math.log(classes):.4g})"
     if total >= _SAMPLES_PER_CLASS * classes:
         # The entropy of a sample is too low by about this much.
         entropy += (present - 1) / (2 * total)
         if entropy < 0.9 * chance:
             chance, description = entropy, f"chance, the entropy of the labels (about {entropy:.2g})"
-    return Fit(error, chance, description, spread)
+    return Fit(error, chance, description, spread, agreement)
 
 
-def _errors(name: str, scores: Tensor, labels: Tensor, stride: int) -> tuple[Tensor, Tensor]:
-    """The loss of each row, and some of its scores."""
+def _errors(name: str, scores: Tensor, labels: Tensor, stride: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The loss of each row, how much lower that is than with the other rows' scores, and some of its scores."""
     logs = scores.log_softmax(1) if name == "cross_entropy" else scores
     soft = labels.is_floating_point()
-    picked = logs * labels if soft else logs.gather(1, labels.long().clamp(0, scores.shape[1] - 1)[:, None])
-    return -picked.sum(1), scores[:, ::stride]
+    own, others = (
+        (rows * labels if soft else rows.gather(1, labels.long().clamp(0, scores.shape[1] - 1)[:, None])).sum(1)
+        for rows in (logs, logs.mean(0).expand_as(logs))
+    )
+    return -own, own - others, scores[:, ::stride]
 
 
 def _binary(name: str, scores: Tensor, labels: Tensor) -> Pending[Fit]:
@@ -120,28 +127,31 @@ def _binary(name: str, scores: Tensor, labels: Tensor) -> Pending[Fit]:
         functional.binary_cross_entropy_with_logits(logits, labels),
         torch.special.entr(share) + torch.special.entr(1 - share),
         _deviation(logits),
+        _agreement(logits, labels),
     )
 
 
-def _binary_fit(error: float, chance: float, spread: float) -> Fit:
+def _binary_fit(error: float, chance: float, spread: float, agreement: float) -> Fit:
     description = (
         "chance (ln 2 = 0.6931)" if chance > 0.65 else f"chance, the entropy of the labels (about {chance:.2g})"
     )
-    return Fit(error, chance, description, spread)
+    return Fit(error, chance, description, spread, agreement)
 
 
 def _regression(prediction: Tensor, target: Tensor) -> Pending[Fit | None]:
     left, right = torch.broadcast_tensors(prediction, target)
     crossed = left.numel() > prediction.numel() == target.numel()
+    left, right = sample(left, _ELEMENTS), sample(right, _ELEMENTS).to(left.device)
     return _later(
         partial(_regression_fit, f"{list(prediction.shape)} and {list(target.shape)}" if crossed else ""),
-        (sample(left, _ELEMENTS) - sample(right, _ELEMENTS).to(left.device)).square().mean(),
+        (left - right).square().mean(),
         _deviation(sample(prediction, _ELEMENTS)),
         _deviation(sample(target, _ELEMENTS)).to(left.device),
+        _agreement(left, right),
     )
 
 
-def _regression_fit(broadcast: str, error: float, spread: float, deviation: float) -> Fit | None:
+def _regression_fit(broadcast: str, error: float, spread: float, deviation: float, agreement: float) -> Fit | None:
     if not deviation > 0:
         return None
     return Fit(
@@ -149,6 +159,7 @@ def _regression_fit(broadcast: str, error: float, spread: float, deviation: floa
         chance=deviation**2,
         description=f"chance, the variance of the targets (about {deviation**2:.2g})",
         spread=spread / deviation,
+        agreement=agreement,
         broadcast=broadcast,
     )
 
@@ -156,6 +167,16 @@ def _regression_fit(broadcast: str, error: float, spread: float, deviation: floa
 def _deviation(rows: Tensor) -> Tensor:
     rows = rows if len(rows) >= _FEWEST_SAMPLES else rows.flatten()
     return rows.var(dim=0).mean().sqrt() if len(rows) > 1 else rows.new_full((), math.nan)
+
+
+def _agreement(prediction: Tensor, target: Tensor) -> Tensor:
+    products = (prediction - prediction.mean(0)) * (target - target.mean(0))
+    return _significance(products.sum(1))
+
+
+def _significance(values: Tensor) -> Tensor:
+    """How far their sum is above zero, in standard errors. Values that are zero do not count."""
+    return (values.sum() / values.square().sum().sqrt()).nan_to_num(0.0, 0.0, 0.0)
 
 
 def _later(finish: Callable[..., Result], *numbers: Tensor) -> Pending[Result]:

@@ -49,6 +49,7 @@ class Fit:
         chance: The loss of the best constant prediction.
         description: What ``chance`` is, in words.
         spread: How much predictions vary between samples, relative to what matters to the loss.
+        agreement: How clearly predictions vary with their own targets, in standard errors, however little they vary.
         broadcast: The two shapes, if every prediction was compared with every target.
     """
 
@@ -56,6 +57,7 @@ class Fit:
     chance: float
     description: str
     spread: float
+    agreement: float
     broadcast: str = ""
 
 

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from kit import (
@@ -264,6 +266,45 @@ def test_a_few_steps_of_a_long_accumulation_are_too_few_to_call_a_loss_flat():
 def test_slow_but_steady_learning_is_quiet():
     model = optimized_by(lambda parameters: torch.optim.SGD(parameters, lr=2e-3))
     assert alerts(watch(ConstantLoss(), model, steps=200, data=classification(rows=512, batch_size=256))) == []
+
+
+@pytest.mark.parametrize(
+    ("outputs", "errors", "quiet"),
+    [
+        ("right", 0, False),
+        ("right", 1.5, True),
+        ("alike", 1.5, False),
+        ("alike", 3, True),
+        ("random", 3, False),
+        ("random", 5, True),
+    ],
+)
+@pytest.mark.parametrize("kind", ["classes", "soft", "binary", "numbers"])
+def test_the_outputs_decide_how_clear_a_slow_fall_must_be(kind, outputs, errors, quiet):
+    chance = {"binary": math.log(2), "numbers": 1}.get(kind, math.log(4))
+
+    class Slow(Classifier):
+        def loss(self, batch):
+            labels = torch.arange(256) % 4
+            truth = nn.functional.one_hot(labels).float()
+            signs = truth[:, :1] + truth[:, 1:2] - truth[:, 2:3] - truth[:, 3:]
+            unrelated = 1 - 2.0 * (torch.arange(256) // 4 % 2)[:, None]
+            size, pattern = {"right": (0.01, 1), "alike": (0.01, unrelated), "random": (0.2, unrelated)}[outputs]
+            link = self(batch[0]).mean()
+            scores = size * pattern * (truth if kind in ("classes", "soft") else signs) + (link - link.detach())
+            if kind in ("classes", "soft"):
+                loss = nn.functional.cross_entropy(scores, labels if kind == "classes" else truth)
+            elif kind == "binary":
+                loss = nn.functional.binary_cross_entropy_with_logits(scores, (signs + 1) / 2)
+            else:
+                loss = nn.functional.mse_loss(scores, signs)
+            # This noise has no trend, and the standard error of a fall over 120 steps is 0.316 of its size.
+            step = self.global_step
+            change = 0.01 * ((1, -1, -1, 1)[step % 4] - errors * 0.316 * (step - 80) / 120)
+            return loss + (chance * (1 + change) - loss.item())
+
+    model = optimized_by(lambda parameters: torch.optim.Adam(parameters, lr=1e-3), Slow)
+    assert len(alerts(watch(ConstantLoss(), model, steps=140))) == (not quiet)
 
 
 def test_a_flat_loss_that_is_not_judged_is_not_passed(capsys):

@@ -97,15 +97,14 @@ class LossHistory:
         middle, last = self.recent[-2 * _THIRD : -_THIRD], self.recent[-_THIRD:]
         return self.count >= FLAT_AFTER - 2 * _START and not _differ(middle, last, share=0.02, errors=3)
 
-    @property
-    def falling(self) -> bool:
+    def falls(self, share: float, errors: float) -> bool:
         """Whether the latest values, taken all together, go down: learning too slow for ``stalled`` to see."""
         values = np.array(self.recent)
         ramp = np.linspace(-0.5, 0.5, len(values))
         with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
             drop = -(ramp @ values) / (ramp @ ramp)
             error = np.std(values + drop * ramp) / np.sqrt(ramp @ ramp)
-            return bool(drop > 4 * error and drop > 0.003 * abs(values.mean()))
+            return bool(drop > errors * error and drop > share * abs(values.mean()))
 
     @property
     def has_risen(self) -> bool:

@@ -100,7 +100,18 @@ class StuckLoss(Rule):
         """Whether a loss that has moved rests at chance all the same, as when only the targets' mean was learned."""
         known, history = self.known or Standing(), self.history
         unmoved = not history.keeps_progress(history.level, either_way=False)
-        return bool(known.chance) and (known.close or unmoved) and not history.falling
+        return bool(known.chance) and (known.close or unmoved) and not self._falling
+
+    @property
+    def _falling(self) -> bool:
+        """Whether the loss goes down slowly. The outputs say how far that must stand out from the noise."""
+        known = self.known or Standing()
+        if known.follows_targets:
+            return self.history.falls(share=0.001, errors=1)
+        if known.chance and known.ignores_input and not known.at_margin:
+            return self.history.falls(share=0.001, errors=2)
+        # Outputs that differ at random lower the loss just by shrinking, with nothing learned.
+        return self.history.falls(share=0.003, errors=4)
 
     def _compare_with_chance(self, losses: Losses, traces: Traces, optimizers: Optimizers) -> Iterator[Suspicion]:
         history, step = self.history, optimizers.step
@@ -169,7 +180,7 @@ class StuckLoss(Rule):
         signs = [f"the weights {pace}"] * creeping + [known.chance] * bool(known.chance)
         signs += ["the outputs barely depend on the input"] * known.ignores_input
         # A collapse also falls steadily, towards the margin.
-        if history.falling and not (creeping or known.broadcast or known.at_margin):
+        if self._falling and not (creeping or known.broadcast or known.at_margin):
             return None
         if not signs:
             usual = "it beats a constant guess, so this is normal for diffusion losses and when fine-tuning"
