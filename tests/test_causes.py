@@ -2,10 +2,14 @@
 
 import pytest
 import torch
+import yaml
 from kit import Classifier, alerts, loader, marked_line, only, watch
 from torch import nn
 
 from lightning_gradguard import GradGuard, explain
+from lightning_gradguard.engine.advice import as_shown
+from lightning_gradguard.signals import Symptom
+from lightning_gradguard.source.locate import locate_function
 
 
 class Branched(Classifier):
@@ -47,6 +51,47 @@ def test_a_zero_gradient_in_one_branch_does_not_explain_a_small_one_in_another()
         ("zero-gradient", "side.weight"),
         ("vanishing-gradient", "faint.weight"),
     ]
+
+
+class Joined(Branched):
+    """The output reads one token, so `side` matters only through the layer that mixes the two."""
+
+    def __init__(self, cut):
+        super().__init__()
+        self.cut = cut
+
+    def forward(self, x):
+        tokens = torch.stack([self.encoder(x), self.side(x)], 1)
+        return self.head(tokens[:, 0] + self.cut(self, tokens.mean(1), x))
+
+
+def in_no_grad(model, mixed, x):
+    with torch.no_grad():
+        return model.faint(mixed[:, :8])
+
+
+@pytest.mark.parametrize("cut", [in_no_grad, lambda model, mixed, x: model.faint(mixed[:, :8]).detach()])
+def test_a_cut_explains_the_zero_gradient_of_what_only_its_way_would_use(cut):
+    finding = only(alerts(watch(GradGuard(gradcheck=False), Joined(cut), steps=90)))
+    assert (finding.code, finding.subjects) == ("no-gradient", ("faint.weight", "faint.bias"))
+    assert "as a result, the gradient of 2 parameters of `side` is zero" in str(finding)
+
+
+def test_a_cut_on_another_way_does_not():
+    model = Joined(lambda model, mixed, x: model.faint(x).detach())
+    found = alerts(watch(GradGuard(gradcheck=False), model, steps=90))
+    assert [(each.code, each.subjects[0]) for each in found] == [
+        ("no-gradient", "faint.weight"),
+        ("zero-gradient", "side.weight"),
+    ]
+
+
+@pytest.mark.parametrize("label", ["multiplied by zero", "probably the cause: a hook zeroes it"])
+def test_the_line_that_calls_a_library_is_as_certain_as_the_line_inside_it(label):
+    inside, own = locate_function(yaml.safe_load), locate_function(in_no_grad)
+    symptom = Symptom(code="zero-gradient", severity="warning", message="", location=inside, call=own, label=label)
+    shown = as_shown(symptom)
+    assert (shown.location, "probably" in shown.label) == (own, "probably" in label)
 
 
 def test_weight_norm_of_zeros_gets_advice_on_its_weights():

@@ -40,10 +40,11 @@ def as_shown(symptom: Symptom) -> Symptom:
     notes = [_quoted("in the library, at", symptom.location, symptom.label)]
     if symptom.built and symptom.call:
         notes.append(_quoted("your code calls it at", symptom.call))
+    where = "in what this line sets up" if symptom.built else "inside this call"
     return replace(
         symptom,
         location=own,
-        label="the fault is in what this line sets up" if symptom.built else "the fault is inside this call",
+        label=f"the fault is {'probably ' * ('probably' in symptom.label)}{where}",
         hint=hint or "; ".join(filter(None, ["check the arguments on this line", symptom.hint])),
         notes=[*notes, *symptom.notes],
     )

@@ -15,6 +15,9 @@ from lightning_gradguard.source.search import expression_at, methods_of
 _Node = TypeVar("_Node", bound=ast.AST)
 _RATE = re.compile(r"\b(lr|learning_rate|step_size)\b")
 _FREEZES = re.compile(r"\.requires_grad = (?!True$)|\.requires_grad_\((?!(True)?\))|\.freeze\(\)")
+_NON_FINITE = re.compile(
+    r"(\{'loss': )?(\w+\.\w*tensor\()?(float\('(nan|inf)'\)|(\w+\.)?(nan|inf))((, .*)?\))?\}?", re.IGNORECASE
+)
 
 
 def calls_in(kind: type, pattern: str) -> list[Location]:
@@ -27,6 +30,14 @@ def freezes_in(kind: type) -> list[Location]:
     """Where the methods of a class may switch off ``requires_grad``."""
     statements = [*nodes_in(kind, ast.Assign), *nodes_in(kind, ast.Expr)]
     return [locate_node(code, node) for code, node in statements if _FREEZES.search(ast.unparse(node))]
+
+
+def non_finite_return(kind: type, method: str) -> Location | None:
+    """Where a method returns a NaN or an Inf that is written out, not computed."""
+    for code, node in nodes_in(kind, ast.Return):
+        if code.co_name == method and node.value and _NON_FINITE.fullmatch(ast.unparse(node.value)):
+            return locate_node(code, node)
+    return None
 
 
 def sets_rate(kind: type) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from lightning_gradguard.tracing.record import BATCH, Trace, Value
+from lightning_gradguard.tracing.record import BATCH, Trace, Value, ancestors
 from lightning_gradguard.tracing.terms import Terms
 
 
@@ -27,4 +27,14 @@ def downstream_of(trace: Trace, parameters: int) -> int:
         if any(source.real & parameters and source.flow & BATCH for source in value.inputs):
             for source in value.inputs:
                 bits |= source.real if source.state else 0
+    return bits
+
+
+def cut_along_with(trace: Trace, parameters: int) -> int:
+    """The parameters that are cut off on a way to the loss that carries the values of these but not their gradient."""
+    bits = 0
+    for value in ancestors([backward.loss for backward in trace.passes]):
+        if value.smooth and value.flow & parameters & ~value.real:
+            for source in value.inputs:
+                bits |= source.real & ~value.real
     return bits

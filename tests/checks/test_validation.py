@@ -67,6 +67,35 @@ def test_a_returned_nan_triggers_the_action():
         watch(GradGuard(action="raise", action_on="warning"), Returning(), **OFTEN)
 
 
+class NothingToValidate(Validating):
+    def validation_step(self, batch, batch_idx):
+        if self.bad_from:
+            return math.nan  # here
+        return super().validation_step(batch, batch_idx)
+
+
+class AsFloat(Validating):
+    def validation_step(self, batch, batch_idx):
+        return {"loss": float("inf")}  # here
+
+
+class AsTensor(Validating):
+    def validation_step(self, batch, batch_idx):
+        return torch.tensor(torch.nan, device=self.device)  # here
+
+
+@pytest.mark.parametrize("kind", [NothingToValidate, AsFloat, AsTensor])
+def test_a_nan_that_is_written_in_place_of_a_loss_is_no_alert(kind):
+    model = kind()
+    model.bad_from = 1
+    finding = only(watch(NonFinite(), model, **OFTEN).findings)
+    assert (finding.severity, finding.location.line) == ("info", marked_line(kind))
+
+
+def test_such_a_line_does_not_excuse_a_logged_nan():
+    assert only(alerts(watch(NonFinite(), NothingToValidate(), **OFTEN))).subjects == ("val_loss",)
+
+
 def test_what_training_logs_is_not_taken_for_it():
     class Logging(Validating):
         bad_until = 0

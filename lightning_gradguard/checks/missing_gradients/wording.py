@@ -10,7 +10,7 @@ from lightning_gradguard.findings import Location, Severity
 from lightning_gradguard.signals import Symptom
 from lightning_gradguard.source.frames import origin_of
 from lightning_gradguard.tracing.cause import Cause
-from lightning_gradguard.tracing.paths import is_bypassed
+from lightning_gradguard.tracing.paths import cut_along_with, is_bypassed
 from lightning_gradguard.tracing.record import Trace
 
 NO_GRADIENT = "no-gradient"
@@ -52,6 +52,9 @@ def explained(
 def linked(symptom: Symptom, cause: Cause, trace: Trace, stuck: int = 0) -> Symptom:
     """It may block the way to the loss together with other stuck parameters, unless it has no part in the loss."""
     contained = symptom.contained or is_bypassed(trace, cause.parameters | stuck * (cause.kind != "dropped"))
+    # Where no operation is sure to have made the zero, a cut on another of their ways is the better cause.
+    if cause.kind == "zero" and not cause.certain and (others := cut_along_with(trace, cause.parameters)):
+        return replace(symptom, contained=contained, follows=(NO_GRADIENT,), via=trace.names(others))
     return replace(symptom, contained=contained, via=trace.names(cause.factor))
 
 

@@ -12,7 +12,7 @@ from lightning_gradguard.evidence.model import Model
 from lightning_gradguard.evidence.validation import Validation
 from lightning_gradguard.findings import Location
 from lightning_gradguard.signals import Symptom
-from lightning_gradguard.source.calls import calls_in
+from lightning_gradguard.source.calls import calls_in, non_finite_return
 from lightning_gradguard.source.locate import locate_function
 
 _LOSS = re.compile(r"loss|(?<![a-z])(nll|r?mse|mae|ce|bce|kl|elbo|cost)(?![a-z])", re.IGNORECASE)
@@ -28,7 +28,7 @@ class NonFiniteValidation(Rule):
     """A validation loss that is NaN or Inf is a warning, and so is a NaN that checkpoints or early stopping monitor.
 
     A NaN in another metric beside finite ones, or in `val_loss_cats` beside a finite `val_loss`, is `info`: a class
-    that is absent gives one.
+    that is absent gives one. So is one that is only returned, if `validation_step` has a line like `return math.nan`.
     """
 
     code = "non-finite"
@@ -46,7 +46,19 @@ class NonFiniteValidation(Rule):
         # What a step returns may be a metric: one that it logs, or any beside the total loss.
         unlogged = all(map(math.isfinite, logged.values())) and not any(map(_TOTAL.fullmatch, losses))
         is_loss = unlogged or (not losses and math.isnan(returned or 0))
-        if spoilt or (is_loss and not math.isfinite(returned or 0)):
+        only_returned = not spoilt and is_loss and not math.isfinite(returned or 0)
+        placeholder = non_finite_return(model.classes.get("", object), "validation_step") if only_returned else None
+        if placeholder and not validation.spoilt_buffers:
+            hint = "nothing, if there is no loss to give"
+            yield self.info(
+                "validation returns NaN or Inf",
+                location=placeholder,
+                label="this probably returns it in place of a loss",
+                hint=hint,
+                outside_hint=hint,
+                cause="placeholder",
+            )
+        elif spoilt or only_returned:
             yield self._warning(list(dict.fromkeys(spoilt)), validation.spoilt_buffers, model)
         elif undefined:
             hint = "look for a ratio of zero to zero, as for a class that the validation data lacks"
