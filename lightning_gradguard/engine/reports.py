@@ -49,8 +49,6 @@ class Reports:
         self.takes_histograms = self._reporter.takes_histograms
         self._frozen: Sequence[str] = ()
         self._errors = 0
-        for _, results in owners:
-            results.in_child = host.in_child
         self.clear()
 
     def clear(self) -> None:

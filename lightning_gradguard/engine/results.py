@@ -58,10 +58,16 @@ class Results:
     def branch(self) -> Results:
         """It shows what these do until it has a fit of its own."""
         branch = Results()
+        branch.in_child = self.in_child
         self._collect()
         branch._findings, branch._probes = self._findings, self._probes
         self._branches.append(branch)
         return branch
+
+    def enter_child(self) -> None:
+        self.in_child = True
+        for branch in self._branches:
+            branch.enter_child()
 
     def start_afresh(self) -> Results:
         for fit in self._fits():

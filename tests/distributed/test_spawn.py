@@ -11,12 +11,12 @@ from kit import ENCODER, QUIET, Classifier, ForgottenEncoder, alerts, classifica
 from lightning_gradguard import Check, GradGuard, StaleWeights, Symptom
 
 
-def parent(strategy, callback, *kinds):
+def parent(strategy, callback, *kinds, before=()):
     told = []
     for kind in kinds:
         arguments = {**QUIET, "devices": 2, "strategy": strategy, "max_steps": 60}
         try:
-            L.Trainer(**arguments, callbacks=[callback]).fit(kind(), classification())
+            L.Trainer(**arguments, callbacks=[*before, callback]).fit(kind(), classification())
         except Exception as error:
             told.append(str(error))
         told.append((alerts(callback), callback.probes))
@@ -86,6 +86,17 @@ def test_stop_raises_nothing_when_all_ranks_meet_a_fault_that_ddp_has_no_time_to
     assert {finding.code for finding in findings} == {"no-gradient", "last-word"}
 
 
+class LateSecondRank(L.Callback):
+    """Lets the first rank leave results for the parent before the second has set up."""
+
+    def setup(self, trainer, pl_module, stage):
+        time.sleep(0.5 * trainer.global_rank)
+
+
+def two_fits():
+    return parent("ddp_fork", StaleWeights(), ForgottenEncoder, Classifier, before=[LateSecondRank()])
+
+
 def test_a_healthy_fit_replaces_the_findings_of_the_one_before():
-    broken, healthy = as_parent("ddp_fork", StaleWeights(), ForgottenEncoder, Classifier).value
+    broken, healthy = only(succeed(two_fits, ranks=1, joined=False)).value
     assert (len(broken[0]), len(healthy[0])) == (1, 0)

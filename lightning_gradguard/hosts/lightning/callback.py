@@ -100,6 +100,11 @@ class EngineCallback(EitherCallback):
         if len(guards) > 1:
             raise SettingError(f"`GradGuard` is on this Trainer {len(guards)} times; one takes all the checks")
         checks: list[Any] = [check for callback in ours for check in callback._checks()]
+        host = TrainerHost(trainer, pl_module)
+        if host.in_child:
+            # Before anything is read: the first rank may already have left its results for the parent.
+            for callback in [*ours, *checks]:
+                callback._results.enter_child()
         overlaps = any(not engine.finished for engine in self._engines.values())
         owners = [
             (check, callback._results.branch() if overlaps else callback._results.start_afresh())
@@ -107,7 +112,6 @@ class EngineCallback(EitherCallback):
         ]
         for _, results in owners:
             results.model = type(pl_module).__name__
-        host = TrainerHost(trainer, pl_module)
         engine = self._engine = self._engines[trainer] = Engine(
             host, guards[0][0] if guards else Options(), checks, owners
         )
