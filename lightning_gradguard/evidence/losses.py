@@ -144,8 +144,13 @@ class LossReader:
 
 
 def loss_in(outputs: object) -> Tensor | None:
-    """The loss in what a step has returned."""
-    return scalar(outputs.get("loss") if isinstance(outputs, (dict, Mapping)) else outputs)
+    """A copy of the loss in what a step has returned."""
+    return scalar(as_returned(outputs))
+
+
+def as_returned(outputs: object) -> object:
+    """The loss itself, be it a tensor or a plain number."""
+    return outputs.get("loss") if isinstance(outputs, (dict, Mapping)) else outputs
 
 
 def scalar(value: object) -> Tensor | None:

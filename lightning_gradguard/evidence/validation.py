@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from lightning_gradguard.evidence.losses import loss_in, scalar
+from lightning_gradguard.evidence.losses import as_returned, loss_in, scalar
 from lightning_gradguard.evidence.non_finite import read_buffers
 from lightning_gradguard.evidence.numerics import fetch
 
@@ -23,12 +23,14 @@ class Validation:
         returned: The sum of the losses that its steps returned, if they did.
         monitored: The names that decide on checkpoints and early stopping.
         spoilt_buffers: The buffers that hold a NaN. They are read only if one of the numbers is not finite.
+        spoilt_tensor: A returned loss that is not finite was a tensor, and no plain number.
     """
 
     logged: Mapping[str, float]
     returned: float | None = None
     monitored: Sequence[str] = ()
     spoilt_buffers: Sequence[str] = ()
+    spoilt_tensor: bool = False
 
 
 class ValidationReader:
@@ -36,24 +38,28 @@ class ValidationReader:
 
     def __init__(self) -> None:
         self._before: Mapping[str, Any] = {}
-        self._returned: Tensor | None = None
+        # The sums of the losses, by whether they came as tensors.
+        self._returned: dict[bool, Tensor] = {}
 
     def begin(self, logged: Mapping[str, Any]) -> None:
-        self._before, self._returned = dict(logged), None
+        self._before, self._returned = dict(logged), {}
 
     def note_batch(self, outputs: Any) -> None:
         if (loss := loss_in(outputs)) is not None:
             loss = loss.float()  # a sum in half precision would overflow
-            self._returned = loss if self._returned is None else self._returned + loss
+            is_tensor = isinstance(as_returned(outputs), Tensor)
+            self._returned[is_tensor] = self._returned.get(is_tensor, 0) + loss
 
     def take(self, logged: Mapping[str, Any], monitored: Sequence[str], module: nn.Module) -> Validation:
-        before, returned, self._before, self._returned = self._before, self._returned, {}, None
+        before, returned, self._before, self._returned = self._before, self._returned, {}, {}
         fresh = {name: scalar(value) for name, value in logged.items() if value is not before.get(name)}
         numbers = {name: value for name, value in fresh.items() if value is not None}
-        values = fetch([*numbers.values(), *([] if returned is None else [returned])])
+        values = fetch([*numbers.values(), *returned.values()])
+        sums = dict(zip(returned, values[len(numbers) :].tolist(), strict=True))
         return Validation(
             dict(zip(numbers, values.tolist(), strict=False)),
-            None if returned is None else float(values[-1]),
+            sum(sums.values()) if sums else None,
             monitored,
             () if np.isfinite(values).all() else read_buffers(module).names,
+            not np.isfinite(sums.get(True, 0)),
         )

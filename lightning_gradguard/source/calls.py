@@ -16,7 +16,8 @@ _Node = TypeVar("_Node", bound=ast.AST)
 _RATE = re.compile(r"\b(lr|learning_rate|step_size)\b")
 _FREEZES = re.compile(r"\.requires_grad = (?!True$)|\.requires_grad_\((?!(True)?\))|\.freeze\(\)")
 _NON_FINITE = re.compile(
-    r"(\{'loss': )?(\w+\.\w*tensor\()?(float\('(nan|inf)'\)|(\w+\.)?(nan|inf))((, .*)?\))?\}?", re.IGNORECASE
+    r"(\{'loss': )?(?P<tensor>\w+\.\w*tensor\()?(float\('(nan|inf)'\)|(\w+\.)?(nan|inf))((, .*)?\))?\}?",
+    re.IGNORECASE,
 )
 
 
@@ -32,10 +33,11 @@ def freezes_in(kind: type) -> list[Location]:
     return [locate_node(code, node) for code, node in statements if _FREEZES.search(ast.unparse(node))]
 
 
-def non_finite_return(kind: type, method: str) -> Location | None:
-    """Where a method returns a NaN or an Inf that is written out, not computed."""
+def non_finite_return(kind: type, method: str, tensor: bool) -> Location | None:
+    """Where a method returns a NaN or an Inf that is written out, not computed: as a tensor, or else a number."""
     for code, node in nodes_in(kind, ast.Return):
-        if code.co_name == method and node.value and _NON_FINITE.fullmatch(ast.unparse(node.value)):
+        written = _NON_FINITE.fullmatch(ast.unparse(node.value)) if code.co_name == method and node.value else None
+        if written and bool(written["tensor"]) == tensor:
             return locate_node(code, node)
     return None
 

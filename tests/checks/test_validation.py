@@ -96,6 +96,17 @@ def test_such_a_line_does_not_excuse_a_logged_nan():
     assert only(alerts(watch(NonFinite(), NothingToValidate(), **OFTEN))).subjects == ("val_loss",)
 
 
+@pytest.mark.parametrize(("factor", "severity"), [(1, "info"), (NAN, "warning")])
+def test_nor_a_tensor_that_another_line_returns(factor, severity):
+    class Skipping(Validating):
+        def validation_step(self, batch, batch_idx):
+            if batch_idx:
+                return math.nan
+            return self.loss(batch) * factor
+
+    assert only(watch(NonFinite(), Skipping(), **OFTEN).findings).severity == severity
+
+
 def test_what_training_logs_is_not_taken_for_it():
     class Logging(Validating):
         bad_until = 0

@@ -28,7 +28,7 @@ class NonFiniteValidation(Rule):
     """A validation loss that is NaN or Inf is a warning, and so is a NaN that checkpoints or early stopping monitor.
 
     A NaN in another metric beside finite ones, or in `val_loss_cats` beside a finite `val_loss`, is `info`: a class
-    that is absent gives one. So is one that is only returned, if `validation_step` has a line like `return math.nan`.
+    that is absent gives one. So is one that `validation_step` returns in place of a loss, as in `return math.nan`.
     """
 
     code = "non-finite"
@@ -47,7 +47,8 @@ class NonFiniteValidation(Rule):
         unlogged = all(map(math.isfinite, logged.values())) and not any(map(_TOTAL.fullmatch, losses))
         is_loss = unlogged or (not losses and math.isnan(returned or 0))
         only_returned = not spoilt and is_loss and not math.isfinite(returned or 0)
-        placeholder = non_finite_return(model.classes.get("", object), "validation_step") if only_returned else None
+        kind = model.classes.get("", object)
+        placeholder = non_finite_return(kind, "validation_step", validation.spoilt_tensor) if only_returned else None
         if placeholder and not validation.spoilt_buffers:
             hint = "nothing, if there is no loss to give"
             yield self.info(
