@@ -62,6 +62,15 @@ trainer:
           # A test that takes longer is given up.
           max_seconds: 10.0
 
+        # Reports predictions and targets that do not suit the loss.
+        loss_inputs: true
+
+        # Reports a rate that is too high or too low, a schedule on the wrong clock, and steps uphill.
+        learning_rate: true
+
+        # Reports initial weights and inputs whose size or sameness hinders learning.
+        initial_scale: true
+
         # Logs gradient histograms to TensorBoard.
         histograms:
           # Until this interval is first reached, they are written at steps 0, 10, 20, 40 and so on.

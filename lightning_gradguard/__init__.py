@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from lightning_gradguard.checks.gradcheck import GradCheck
     from lightning_gradguard.checks.gradient_scale import GradientScale
     from lightning_gradguard.checks.histograms import GradientHistograms
+    from lightning_gradguard.checks.initial_scale import InitialScale
+    from lightning_gradguard.checks.learning_rate import LearningRate
+    from lightning_gradguard.checks.loss_inputs import LossInputs
     from lightning_gradguard.checks.missing_gradients import MissingGradients
     from lightning_gradguard.checks.non_finite import NonFinite
     from lightning_gradguard.checks.stale_weights import StaleWeights
@@ -33,7 +36,10 @@ __all__ = [
     "GradGuardError",
     "GradientHistograms",
     "GradientScale",
+    "InitialScale",
+    "LearningRate",
     "Location",
+    "LossInputs",
     "MissingGradients",
     "NonFinite",
     "ProbeResult",
@@ -56,6 +62,9 @@ _HOMES = {
     "GradGuard": "guard",
     "GradGuardError": "findings",
     "GradientHistograms": "checks.histograms",
+    "InitialScale": "checks.initial_scale",
+    "LearningRate": "checks.learning_rate",
+    "LossInputs": "checks.loss_inputs",
     "Location": "findings",
     "MissingGradients": "checks.missing_gradients",
     "NonFinite": "checks.non_finite",

@@ -12,6 +12,9 @@ from lightning_gradguard.checks.constant_loss import ConstantLoss
 from lightning_gradguard.checks.gradcheck import GradCheck
 from lightning_gradguard.checks.gradient_scale import GradientScale
 from lightning_gradguard.checks.histograms import GradientHistograms
+from lightning_gradguard.checks.initial_scale import InitialScale
+from lightning_gradguard.checks.learning_rate import LearningRate
+from lightning_gradguard.checks.loss_inputs import LossInputs
 from lightning_gradguard.checks.missing_gradients import MissingGradients
 from lightning_gradguard.checks.non_finite import NonFinite
 from lightning_gradguard.checks.stale_weights import StaleWeights
@@ -32,6 +35,9 @@ CHECKS = (
     GradientScale,
     UnclearedGradients,
     BatchMixing,
+    LossInputs,
+    LearningRate,
+    InitialScale,
 )
 CODES = (*(code for check in CHECKS for code in check.codes), *failures.CODES)
 
@@ -50,6 +56,9 @@ class GradGuard(EngineCallback):
         gradient_scale: Reports vanishing and exploding gradients.
         uncleared_gradients: Reports gradients that pile up across optimizer steps.
         batch_mixing: Reports a sample's output that depends on the other samples by mistake.
+        loss_inputs: Reports predictions and targets that do not suit the loss.
+        learning_rate: Reports a rate that is too high or low, a schedule on the wrong clock, and steps uphill.
+        initial_scale: Reports initial weights and inputs whose size or sameness hinders learning.
         histograms: Logs gradient histograms.
         extra_checks: Your own checks.
         ignore: Findings to drop: a code, a glob over module and parameter names, or ``code:glob``.
@@ -82,6 +91,9 @@ class GradGuard(EngineCallback):
         gradient_scale: GradientScale | bool = True,
         uncleared_gradients: UnclearedGradients | bool = True,
         batch_mixing: BatchMixing | bool = True,
+        loss_inputs: LossInputs | bool = True,
+        learning_rate: LearningRate | bool = True,
+        initial_scale: InitialScale | bool = True,
         histograms: GradientHistograms | bool = True,
         extra_checks: Sequence[Check] = (),
         ignore: str | Sequence[str] = (),
@@ -100,6 +112,9 @@ class GradGuard(EngineCallback):
             *_built_in("gradient_scale", gradient_scale, GradientScale),
             *_built_in("uncleared_gradients", uncleared_gradients, UnclearedGradients),
             *_built_in("batch_mixing", batch_mixing, BatchMixing),
+            *_built_in("loss_inputs", loss_inputs, LossInputs),
+            *_built_in("learning_rate", learning_rate, LearningRate),
+            *_built_in("initial_scale", initial_scale, InitialScale),
             *_built_in("histograms", histograms, GradientHistograms),
             *_extra(extra_checks),
         ]

@@ -31,6 +31,7 @@ class Symptom:
         follows: The codes of findings that would explain this symptom, which then becomes a note on one of them.
             ``"*"`` stands for those of all built-in checks that can stop a model from learning.
         via: The parameters of which such a finding must name one, because the symptom depends on them.
+        explains: The codes of symptoms that this fault brings about. Those that come after it become its notes.
         tentative: Another rank may know more, and then only its symptom counts.
         ranks: The ranks that gave it. The engine fills this in.
         rule: The rule that gave it; likewise.
@@ -52,6 +53,7 @@ class Symptom:
     contained: bool = False
     follows: Sequence[str] = ()
     via: Sequence[str] = ()
+    explains: Sequence[str] = ()
     tentative: bool = False
     ranks: Sequence[int] = ()
     rule: str = ""
@@ -64,7 +66,7 @@ class Symptom:
             raise TypeError("`location` and `call` must be a `Location` or None")
         for name in ("code", "message", "label", "hint", "outside_hint", "cause", "part"):
             object.__setattr__(self, name, str(getattr(self, name)))
-        for name in ("subjects", "notes", "follows", "via"):
+        for name in ("subjects", "notes", "follows", "via", "explains"):
             value = getattr(self, name)
             object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(map(str, value)))
 

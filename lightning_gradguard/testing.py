@@ -98,7 +98,9 @@ def assert_trains(
     if faults:
         raise AssertionError("GradGuard found:\n\n" + "\n\n".join(map(str, faults)))
     statuses = guard._engine.statuses() if guard._engine else []
-    undecided = [f"{status.check}: {status}" for status in statuses if status.outcome == "too few steps"]
+    # The size of the rate only explains a loss that does not fall, which is judged by itself.
+    early = [status for status in statuses if status.outcome == "too few steps" and status.check != "LearningRate"]
+    undecided = [f"{status.check}: {status}" for status in early]
     if undecided or not statuses:
         raise AssertionError("too few steps to tell; raise `steps`\n  " + "\n  ".join(undecided or ["no batch ran"]))
     if reason := _why_loss_is_unjudged(guard, statuses):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import lightning as L
 import numpy as np
+import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
@@ -201,3 +202,24 @@ class Unlistable(Classifier):
         ):
             raise ZeroDivisionError("planted")
         return super().named_parameters(*args, **kwargs)
+
+
+def with_loss(loss, base=Classifier):
+    """A `base` whose loss is `loss(model, x, y)`."""
+
+    class Model(base):
+        def loss(self, batch):
+            return loss(self, *batch)
+
+    return Model()
+
+
+def collector():
+    """A list, and a decorator that adds a function to it as a test's parameter."""
+    collected = []
+
+    def add(function):
+        collected.append(pytest.param(function, id=function.__name__))
+        return function
+
+    return collected, add

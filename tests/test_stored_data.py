@@ -22,6 +22,9 @@ from lightning_gradguard import GradGuard, StaleWeights
 FIXTURES = Path(__file__).parent / "fixtures"
 FAULTS = ["wrong-gradient", "detached-loss-term", "no-gradient", "uncleared-gradient"]
 HOMES = {
+    "InitialScale": "checks.initial_scale",
+    "LearningRate": "checks.learning_rate",
+    "LossInputs": "checks.loss_inputs",
     "BatchMixing": "checks.batch_mixing",
     "Check": "checks.base",
     "ConstantLoss": "checks.constant_loss",

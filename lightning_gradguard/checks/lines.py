@@ -15,7 +15,7 @@ from lightning_gradguard.evidence.parameters import Mask
 from lightning_gradguard.findings import Location
 from lightning_gradguard.source import search
 from lightning_gradguard.source.calls import call_at, calls_in
-from lightning_gradguard.source.frames import Stack, origin_of
+from lightning_gradguard.source.frames import Stack, origin_of, user_frame
 from lightning_gradguard.source.locate import locate_frame, locate_function
 from lightning_gradguard.tracing.cause import place
 from lightning_gradguard.tracing.origins import Origin
@@ -29,6 +29,12 @@ _BEFORE_OPTIMIZERS = ("__init__", "setup", "configure_model")
 
 def at(stack: Stack, label: str) -> Place:
     return {**place(stack), "label": label} if stack else {}
+
+
+def also_at(stack: Stack, blamed: Stack, opening: str) -> list[str]:
+    """A note that gives a second line, if it is another one."""
+    where, other = (locate_frame(user_frame(each) or each[0]) if each else None for each in (stack, blamed))
+    return [f"{opening} {where}"] if where is not None and str(where) != str(other) else []
 
 
 def callee(origin: Origin) -> str:

@@ -23,6 +23,12 @@ def warming_up(optimizers: Optimizers) -> bool:
     return False
 
 
+def compete(optimizers: Optimizers) -> bool:
+    """Whether several optimizers step, each on a backward pass of its own."""
+    steps = [optimizer.last_step for optimizer in optimizers if optimizer.last_step is not None]
+    return len(steps) > 1 and (optimizers.passes > 1 or len(set(steps)) > 1)
+
+
 def crawls(optimizer: OptimizerState, rate: Rate) -> bool:
     """A warm-up that was written for steps and is advanced once an epoch."""
     slow = optimizer.scheduler_per_epoch and optimizer.scheduler_steps >= 2 and rate.rising

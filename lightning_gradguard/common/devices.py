@@ -46,11 +46,16 @@ def known(result: Other) -> Pending[Other]:
 
 def results(pending: Sequence[Pending[Result]]) -> list[Result]:
     """All of them after one wait, finished in order."""
+    bring(pending)
+    return [each.finish(*each.parts) for each in pending]
+
+
+def bring(pending: Sequence[Pending[Any]]) -> None:
+    """Wait once for their numbers, so that finishing them takes no further wait."""
     distinct = {id(each.parts): each.parts for each in pending}.values()
     places = [(parts, at) for parts in distinct for at, part in enumerate(parts) if isinstance(part, Tensor)]
     for (parts, at), tensor in zip(places, to_cpu([parts[at] for parts, at in places]), strict=True):
         parts[at] = _array(tensor)
-    return [each.finish(*each.parts) for each in pending]
 
 
 def to_cpu(tensors: Sequence[Tensor]) -> list[Tensor]:

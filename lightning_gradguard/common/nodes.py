@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+DDP_SINK = "_DDPSinkBackward"
+"""With `find_unused_parameters`, the loss passes through this node unchanged."""
 # Bounds the time. The stack is safe at any length; see `link`.
 MAX_NODES = 10_000
 # A chain of this many takes about 100 kB of stack to free, so a short walk writes nothing.

@@ -1,10 +1,11 @@
-"""What a user is shown, and can do, when the line at fault is not theirs to edit."""
+"""What a user is shown, and can do, when the line at fault is unknown or not theirs to edit."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from lightning_gradguard.findings import Location
+from lightning_gradguard.findings import CheckStatus, Location
 from lightning_gradguard.signals import Symptom
 from lightning_gradguard.source.frames import origin_of
 
@@ -17,10 +18,25 @@ _FROM_OUTSIDE = {
     "detached-loss-term": "check {given}, and whether the library offers this value with a gradient",
     "non-finite": "check {given}, the data and masks, the learning rate and the precision",
     "vanishing-gradient": "check {given}: depth, activations, normalisation and initial scale",
+    "loss-broadcast": "check the shapes of {given}: the labels need the shape of the predictions",
     "wrong-gradient": _UPSTREAM,
     "uncleared-gradient": _UPSTREAM,
     "batch-mixing": f"check {{given}}, and the order of the axes; if it is right, {_UPSTREAM}",
 }
+_LOOKED_FOR = {
+    "MissingGradients": "missing gradients",
+    "StaleWeights": "weights that stand still",
+    "GradientScale": "vanishing or exploding gradients",
+    "LossInputs": "wrong inputs to the loss",
+    "LearningRate": "a rate far too high or low",
+    "InitialScale": "a bad initial scale",
+}
+
+
+def ruled_out(statuses: Sequence[CheckStatus]) -> str:
+    passed = {status.check for status in statuses if status.outcome == "passed" and "ignored" not in status.detail}
+    faults = [words for check, words in _LOOKED_FOR.items() if check in passed]
+    return f"looked for, and not found: {', '.join(faults)}" if faults else ""
 
 
 def in_library(symptom: Symptom) -> bool:

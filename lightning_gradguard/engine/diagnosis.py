@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from lightning_gradguard.common.plain import from_plain, to_plain
 from lightning_gradguard.engine.advice import as_shown, in_library
 from lightning_gradguard.engine.claims import Claims
 from lightning_gradguard.engine.ignore import IgnoreList
-from lightning_gradguard.engine.links import explains
+from lightning_gradguard.engine.links import brings_about, explains
 from lightning_gradguard.findings import SEVERITY_RANK, Finding
 from lightning_gradguard.signals import Recovery, Symptom
 
@@ -52,6 +52,7 @@ class Diagnosis:
         parameters: The names of the trainable parameters, for grouping subjects by module.
         revision: Grows whenever a finding is added or changed.
         explained: The codes of symptoms that became notes, and the code of the finding that has each.
+        ruled_out: Gives a note for a symptom that any fault might have explained, and none does.
     """
 
     def __init__(self, ignore: IgnoreList, world_size: int = 1) -> None:
@@ -60,6 +61,7 @@ class Diagnosis:
         self.parameters: Sequence[str] = ()
         self.revision = 0
         self.explained: dict[str, str] = {}
+        self.ruled_out: Callable[[], str] = str
         self._cases: list[_Case] = []
         self._waiting: dict[tuple[object, ...], tuple[Symptom, int]] = {}
 
@@ -81,7 +83,7 @@ class Diagnosis:
             patient: Whether a symptom may wait for its cause.
         """
         news: list[_Case | None] = []
-        for signal in signals:
+        for signal in sorted(signals, key=lambda signal: not (isinstance(signal, Symptom) and signal.explains)):
             if isinstance(signal, Recovery):
                 self._recover(signal, step)
             elif (subjects := self.ignore.remaining_subjects(signal)) is not None:
@@ -89,11 +91,14 @@ class Diagnosis:
                 if symptom.follows:
                     earlier, since = self._waiting.get(_key(symptom), (symptom, step))
                     self._waiting[_key(symptom)] = replace(symptom, ranks=_joined(earlier, symptom)), since
+                elif not self._same_as(symptom) and (cause := self._attach(symptom)):
+                    news.append(self._raise(cause, symptom, step))
                 else:
                     news.append(self._open(symptom, step))
         for key, (symptom, since) in list(self._waiting.items()):
-            if self._attach(symptom):
+            if cause := self._attach(symptom):
                 del self._waiting[key]
+                news.append(self._raise(cause, symptom, step))
             elif not patient or step - since >= _WAIT_FOR_CAUSE or self._same_as(symptom):
                 del self._waiting[key]
                 news.append(self._open(symptom, step))
@@ -218,24 +223,35 @@ class Diagnosis:
         case = _Case(symptom, step, list(symptom.subjects))
         case.claims.add(symptom, symptom.subjects)
         for earlier in self._cases:
-            if earlier.resolved_step is None and _explains(case, earlier.symptom):
+            related = _explains(case, earlier.symptom) or earlier.symptom.code in symptom.explains
+            if earlier.resolved_step is None and related:
                 code = earlier.symptom.code
                 case.remarks[code] = f"this may explain the {code} finding of step {earlier.step}"
+        if "*" in symptom.follows and symptom.severity != "info" and (note := self.ruled_out()):
+            case.remarks["ruled out"] = note
         self._cases.append(case)
         self._write(case)
         return case
 
-    def _attach(self, symptom: Symptom) -> bool:
+    def _raise(self, cause: _Case, effect: Symptom, step: int) -> _Case | None:
+        """An error must not hide in a warning, on which no action is taken."""
+        if effect.severity != "error" or cause.symptom.severity == "error" or not brings_about(cause.symptom, effect):
+            return None
+        cause.symptom, cause.step = replace(cause.symptom, severity="error"), step
+        self._write(cause)
+        return cause
+
+    def _attach(self, symptom: Symptom) -> _Case | None:
         """Make a symptom a note on the finding that explains it, if there is one."""
         causes = [case for case in self._cases if _explains(case, symptom)]
         if not causes:
-            return False
+            return None
         cause = max(causes, key=lambda case: (symptom.code in case.remarks, SEVERITY_RANK[case.symptom.severity]))
         if symptom.code not in cause.remarks and not self._same_as(symptom):
             cause.remarks[symptom.code] = f"as a result, {self._message(symptom)} [{symptom.code}]"
             self.explained[symptom.code] = cause.symptom.code
             self._write(cause)
-        return True
+        return cause
 
     def _recover(self, recovery: Recovery, step: int) -> None:
         recovered = set(recovery.subjects)

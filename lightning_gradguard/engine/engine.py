@@ -34,7 +34,9 @@ from lightning_gradguard.evidence.losses import Losses
 from lightning_gradguard.evidence.model import Model, classes_of, is_compiled
 from lightning_gradguard.evidence.non_finite import NonFiniteStep
 from lightning_gradguard.evidence.optimizers import Optimizers
+from lightning_gradguard.evidence.passes import Passes
 from lightning_gradguard.evidence.probes import Probes
+from lightning_gradguard.evidence.symmetry import EqualUnits
 from lightning_gradguard.evidence.validation import Validation
 from lightning_gradguard.evidence.window import Window
 from lightning_gradguard.findings import CheckStatus, GradGuardError
@@ -186,12 +188,15 @@ class Engine:
             missing.update(dict.fromkeys(lost, setup.unreadable))
             self._failures.notices.append(skipped("gradients", f"only the loss is checked: {setup.unreadable}"))
         if setup.sharded:
-            missing.setdefault(Leftovers, "the model is sharded")
+            for kind in (Leftovers, Passes, EqualUnits):
+                missing.setdefault(kind, "the model is sharded")
             self._joint = JointTracing(self._planner)
         elif setup.clears_gradients:
-            missing.setdefault(Leftovers, setup.clears_gradients)
+            for kind in (Leftovers, Passes):
+                missing.setdefault(kind, setup.clears_gradients)
         drops = skip_step is not None and (skip_step or self._action.ends_on("non-finite"))
         model = Model(classes_of(module), host.manual, setup.planned_steps, host.world_size, drops, setup.callbacks)
+        model = replace(model, plan=setup.plan)
         self._failures.attempt("source", keep_sources, [*model.classes.values(), *model.callbacks])
         requests = self._requests if self._reports.takes_histograms else replace(self._requests, histograms=None)
         parts = self._planner, self._failures, requests, self._judge.wants, self._origins

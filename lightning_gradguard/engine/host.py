@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_gradguard.evidence.model import Plan
 from lightning_gradguard.evidence.optimizers import Schedulers
 from lightning_gradguard.evidence.parameters import Floats
 from lightning_gradguard.evidence.traces import Beginning
@@ -28,6 +29,7 @@ class Setup:
         clears_gradients: Why the user cannot forget ``zero_grad``, if so.
         overlooked: If a parameter without a gradient ends the run, as under DDP: the names for which it does not.
         callbacks: The classes of whatever else the loop calls back.
+        plan: The limits that the loop was given.
     """
 
     planned_steps: int | None = None
@@ -36,6 +38,7 @@ class Setup:
     clears_gradients: str = ""
     overlooked: Sequence[str] | None = None
     callbacks: Sequence[type] = ()
+    plan: Plan = field(default_factory=Plan)
 
 
 class Host(Protocol):

@@ -17,7 +17,7 @@ from lightning_gradguard.engine.incidents import Incidents
 from lightning_gradguard.engine.planner import Task
 from lightning_gradguard.engine.readers import Readers
 from lightning_gradguard.evidence import step_hooks
-from lightning_gradguard.evidence.baseline import beats_chance
+from lightning_gradguard.evidence.baseline import over_chance
 from lightning_gradguard.evidence.model import is_compiled
 from lightning_gradguard.evidence.optimizers import tensors_of
 
@@ -61,6 +61,8 @@ class Observer:
         attempt("incidents", self._incidents.begin_batch)
         if readers.leftovers is not None:
             attempt("leftovers", readers.leftovers.begin_batch, self._cleanup)
+        if readers.passes is not None and planner.follows_passes:
+            attempt("passes", readers.passes.begin_batch, readers.table, planner.batches, self._cleanup)
         for task, reader in readers.rounds.items():
             attempt(task, reader.next_batch)
             if turn := planner.take(task):
@@ -94,7 +96,7 @@ class Observer:
         self._read_graph(loss)
         planner = self._planner
         if planner.closing and self._passes == 1 and planner.batches >= _BASELINE_FROM and self._readers.compares_loss:
-            self._readers.losses.beats_chance = self._attempt("baseline", beats_chance, loss, self._data)
+            self._readers.losses.over_chance = self._attempt("baseline", over_chance, loss, self._data)
 
     def after_backward(self) -> None:
         self._unread_backward, self._announced = True, False
@@ -121,6 +123,8 @@ class Observer:
             )
             if readers.leftovers is not None:
                 attempt("leftovers", readers.leftovers.stepped, tensors_of(optimizer))
+            if readers.passes is not None and self._planner.follows_passes:
+                attempt("passes", readers.passes.stepped, optimizer, readers.table)
 
     def trains_with(self, optimizer: Optimizer) -> bool:
         return bool(self._readers.table.indices(tensors_of(optimizer)))
@@ -201,6 +205,8 @@ class Observer:
             unfrozen = readers.gradients.unfrozen(len(readers.table.tensors))
             # Taken here, these are the weights that the forward pass used, whatever overwrote them before it.
             attempt("updates", readers.updates.compare_weights, readers.table, unfrozen)
+            if readers.symmetry is not None:
+                attempt("symmetry", readers.symmetry.read, readers.table)
         scale = self._host.loss_scale() if self._scales else None
         norms = attempt("gradients", readers.gradients.read, readers.table, scale, planner.closing)
         self._unread_backward = False

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
+from lightning_gradguard.common.devices import bring
 from lightning_gradguard.engine.failures import Failures, skipped
 from lightning_gradguard.engine.host import Host, Setup
 from lightning_gradguard.engine.options import Requests
@@ -16,20 +18,27 @@ from lightning_gradguard.engine.planner import Planner, Task
 from lightning_gradguard.evidence.crashes import Crash
 from lightning_gradguard.evidence.epochs import EpochChange, EpochReader
 from lightning_gradguard.evidence.gradients import GradientReader, Gradients
-from lightning_gradguard.evidence.graph import Graphs, LossGraph, read_graph
+from lightning_gradguard.evidence.graph import Graphs, LossGraph
 from lightning_gradguard.evidence.histograms import HistogramReader, Sample
 from lightning_gradguard.evidence.leftovers import LeftoverReader, Leftovers
+from lightning_gradguard.evidence.live_graph import LiveGraph
+from lightning_gradguard.evidence.looks.layers import LayerReader
+from lightning_gradguard.evidence.looks.leaks import LeakReader
+from lightning_gradguard.evidence.looks.look import LayerLooks, LeakLooks, Looks, LossLooks
+from lightning_gradguard.evidence.looks.reader import LookReader, Read, read_loss
 from lightning_gradguard.evidence.losses import Losses, LossReader
 from lightning_gradguard.evidence.mixing import MixingReader, MixingTrials
-from lightning_gradguard.evidence.model import Model, classes_of
+from lightning_gradguard.evidence.model import Model, classes_of, has_frozen_tables
 from lightning_gradguard.evidence.non_finite import NonFiniteStep, SpoiledBuffers, read_buffers
 from lightning_gradguard.evidence.numerics import local
 from lightning_gradguard.evidence.optimizers import OptimizerReader, Optimizers
 from lightning_gradguard.evidence.parameters import ParameterTable
+from lightning_gradguard.evidence.passes import Passes, PassReader
 from lightning_gradguard.evidence.probes import DefaultProbeReader, NamedProbeReader, Probes
 from lightning_gradguard.evidence.rounds import RoundReader
 from lightning_gradguard.evidence.sample_counts import sample_counts
 from lightning_gradguard.evidence.shards import Shard
+from lightning_gradguard.evidence.symmetry import EqualUnits, SymmetryReader
 from lightning_gradguard.evidence.traces import TraceReader
 from lightning_gradguard.evidence.unregistered import find_unregistered
 from lightning_gradguard.evidence.updates import UpdateReader, Updates
@@ -44,7 +53,10 @@ FROM_READER: dict[str, tuple[type, ...]] = {
     "validation": (Validation,),
     "gradients": (Gradients, Window),
     "updates": (Updates, Window),
-    "graphs": (Graphs,),
+    "graphs": (Graphs, LossLooks, LeakLooks, LayerLooks),
+    **{kind.__name__: (kind,) for kind in (LossLooks, LeakLooks, LayerLooks)},
+    "symmetry": (EqualUnits,),
+    "passes": (Passes,),
     "leftovers": (Leftovers,),
     "epochs": (EpochChange,),
     "buffers": (SpoiledBuffers,),
@@ -92,7 +104,12 @@ class Readers:
         self.buffers_in_doubt = False
         self.leftovers = LeftoverReader() if wants(Leftovers) else None
         self.epochs = EpochReader() if wants(EpochChange) else None
-        self.graphs: list[LossGraph] | None = [] if wants(Graphs) else None
+        self.passes = PassReader() if wants(Passes) else None
+        self.symmetry = SymmetryReader() if wants(EqualUnits) else None
+        reads: dict[type[Looks], Read] = {LossLooks: read_loss, LayerLooks: LayerReader()}
+        reads[LeakLooks] = LeakReader(partial(has_frozen_tables, module))
+        self._looks = {kind: LookReader(read) for kind, read in reads.items() if wants(kind)}
+        self.graphs: list[LossGraph] | None = [] if wants(Graphs) or self._looks else None
         self.compares_loss = not setup.sharded
         pieces = host.world_size if setup.sharded else 1
         self.histograms = HistogramReader(requests.histograms.max_parameters, pieces) if requests.histograms else None
@@ -115,10 +132,14 @@ class Readers:
             self.table, self.model = table, replace(self.model, classes=classes_of(self.module))
 
     def read_graph(self, loss: Tensor, data: Any) -> None:
-        if self.graphs is not None and len(self.graphs) < _MAX_GRAPHS:
-            names = dict(zip(self.table.index, self.table.names, strict=True))
-            graph = read_graph(loss, names, self.planner.step, self._sample_counts(data), Gathered(self.module))
-            self.graphs += filter(None, [graph])
+        if self.graphs is None or len(self.graphs) >= _MAX_GRAPHS or loss.grad_fn is None:
+            return
+        names, planner = dict(zip(self.table.index, self.table.names, strict=True)), self.planner
+        known = names, planner.step, self._sample_counts(data), Gathered(self.module), self.traces.recorder
+        live = LiveGraph(loss, *known, data=data)
+        self.graphs.append(live.graph)
+        for kind, reader in self._looks.items():
+            self.failures.attempt(kind.__name__, reader.look, live, planner.batches)
 
     def take(self, final: bool) -> dict[type, Any]:
         """This rank's evidence since the last call."""
@@ -139,6 +160,14 @@ class Readers:
             if self.graphs is not None and "graphs" not in self.failures.failed:
                 records.append(Graphs(self.graphs))
                 self.graphs = []
+                attempt("graphs", bring, [each for reader in self._looks.values() for each in reader.pending])
+                for kind, reader in self._looks.items():
+                    looks = attempt(kind.__name__, reader.take)
+                    records.append(None if looks is None else kind(looks))
+            if self.passes is not None:
+                records.append(attempt("passes", self.passes.take))
+            if self.symmetry is not None:
+                records.append(attempt("symmetry", self.symmetry.take, table))
             if gradients is not None and self.wants(SpoiledBuffers) and not self.setup.sharded:
                 finite = np.isfinite(gradients.norms).all() and (losses is None or np.isfinite(losses.values).all())
                 if gradients.idle or not finite or self.buffers_in_doubt:

@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning_gradguard.common import names
 from lightning_gradguard.common.plain import from_plain, to_plain
+from lightning_gradguard.engine.advice import ruled_out
 from lightning_gradguard.engine.diagnosis import Diagnosis
 from lightning_gradguard.engine.failures import Failures, skipped
 from lightning_gradguard.engine.host import Host
@@ -53,6 +54,7 @@ class Reports:
 
     def clear(self) -> None:
         self.diagnosis = Diagnosis(IgnoreList(self._options.ignore), self._host.world_size)
+        self.diagnosis.ruled_out = lambda: ruled_out(self.statuses())
         self._probes: dict[str, ProbeResult] = {}
         self._published = 0
         self._outcomes: list[str] | None = None

@@ -13,10 +13,13 @@ from lightning_gradguard.engine.rule import Rule, Verdict
 from lightning_gradguard.evidence.gradients import Gradients
 from lightning_gradguard.evidence.graph import Graphs
 from lightning_gradguard.evidence.leftovers import Leftovers
+from lightning_gradguard.evidence.looks.look import LayerLooks, LeakLooks, LossLooks
 from lightning_gradguard.evidence.losses import Losses
 from lightning_gradguard.evidence.model import Model
 from lightning_gradguard.evidence.optimizers import Optimizers
 from lightning_gradguard.evidence.parameters import Parameters, realign
+from lightning_gradguard.evidence.passes import Passes
+from lightning_gradguard.evidence.symmetry import EqualUnits
 from lightning_gradguard.evidence.traces import Suspicion, Traces
 from lightning_gradguard.evidence.updates import Updates
 from lightning_gradguard.evidence.window import Window
@@ -28,7 +31,8 @@ Evidence = Mapping[type, Any]
 # These are always at hand, and so are no occasion to judge.
 _BACKGROUND = (Model, Traces)
 # Other evidence comes only when something happens, so that its absence is no reason to doubt.
-_OF_EACH_WINDOW = {Gradients, Updates, Losses, Optimizers, Graphs, Leftovers, Window}
+_OF_EACH_WINDOW = {Gradients, Updates, Losses, Optimizers, Graphs, Leftovers, Window, Passes, EqualUnits}
+_OF_EACH_WINDOW |= {LossLooks, LeakLooks, LayerLooks}
 
 
 class RunningRule:

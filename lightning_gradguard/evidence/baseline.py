@@ -1,15 +1,16 @@
-"""Whether a loss beats a constant prediction, from the tensors that its graph has saved for the backward pass."""
+"""How a loss compares with that of a constant prediction, from the tensors that its graph has saved."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from lightning_gradguard.common.devices import Pending, known, results
-from lightning_gradguard.common.nodes import walk
-from lightning_gradguard.evidence.graph import Operation, graph_of, signed
+from lightning_gradguard.evidence.graph import Operation, signed
+from lightning_gradguard.evidence.live_graph import LiveGraph
 from lightning_gradguard.tracing.fits import fit_of, is_plain
 from lightning_gradguard.tracing.operations import tensors_of_batch
 
@@ -30,43 +31,57 @@ _DISTANCES = ("Pow", "Abs", "Mul")
 _UNREADABLE = ("Relu", "Clamp", "ClampMin", "MultiMarginLoss", "Sqrt", "LogSoftmax")
 
 
-def beats_chance(loss: Tensor, data: Any) -> bool | None:
+@dataclass(frozen=True)
+class OverChance:
+    """Bounds on the error of one batch, as a multiple of the best constant prediction's. They hold for every term.
+
+    Attributes:
+        squared: The error is a squared distance.
+    """
+
+    lowest: float = 0.0
+    highest: float = math.inf
+    squared: bool = False
+
+    @property
+    def beats_it(self) -> bool:
+        return self.highest < _CLEARLY
+
+
+def over_chance(loss: Tensor, data: Any) -> OverChance | None:
     """None if no term of the loss has a level that stands for chance."""
-    nodes = walk([loss.grad_fn], _NEAR_THE_LOSS)
-    if not nodes.nodes:
+    if loss.grad_fn is None:
         return None
-    graph = graph_of(nodes, {}, step=0)
-    node_of = dict(zip(graph.operations, nodes.nodes, strict=True))
-    ratios = results([_error_over_chance(term, node_of.get(term), data) for term in graph.terms.graded])
-    measured = [ratio for ratio in ratios if ratio is not None]
-    return max(measured) < _CLEARLY if measured else None
+    return compare_with_chance(LiveGraph(loss, limit=_NEAR_THE_LOSS, data=data))
 
 
-def _error_over_chance(term: Operation, node: Any, data: Any) -> Pending[float | None]:
+def compare_with_chance(live: LiveGraph) -> OverChance | None:
+    terms = [each for each in results([_of_term(live, term) for term in live.graph.terms.graded]) if each]
+    if not terms:
+        return None
+    lowest = min(terms, key=lambda term: term.lowest)
+    return OverChance(lowest.lowest, max(term.highest for term in terms), lowest.squared)
+
+
+def _of_term(live: LiveGraph, term: Operation) -> Pending[OverChance | None]:
     if term.name in _LOSSES:
-        prediction, target = _saved(node, "self"), _saved(node, "target")
+        name, prediction, target = _LOSSES[term.name], live.saved(term, "self"), live.saved(term, "target")
         if prediction is None or target is None:
-            return known(math.inf)
-        ignored = getattr(node, "_saved_ignore_index", -100)
-        fit = fit_of(_LOSSES[term.name], prediction, target, {"ignore_index": signed(ignored)})
-        return fit.then(lambda fit: fit.error / fit.chance if fit is not None and fit.chance > 0 else None)
+            return known(OverChance())
+        fit = fit_of(name, prediction, target, {"ignore_index": signed(live.option(term, "ignore_index", -100))})
+        return fit.then(
+            lambda fit: None if fit is None else _bounds(fit.error, [fit.chance], squared=name == "mse_loss")
+        )
     if term.name in _DISTANCES and term.inputs[0] and term.inputs[0].name == "Sub" and None in term.inputs[0].inputs:
         # The targets are not saved, but are likely to be among the batch's tensors.
-        difference, floats = _saved(node, "self"), [t for t in tensors_of_batch(data) if t.is_floating_point()]
+        difference, floats = live.saved(term, "self"), filter(Tensor.is_floating_point, tensors_of_batch(live.data))
         variances = [t[:_ROWS].float().var(dim=0).mean() for t in floats if is_plain(t) and t.ndim and len(t) > 1]
         if difference is None or not variances:
-            return known(math.inf)
+            return known(OverChance())
         error = difference.flatten()[: _ROWS**2].float().square().mean()
-        return Pending(lambda error, *each: float(error / min(each)) if min(each) > 0 else math.inf, error, *variances)
-    return known(math.inf if term.name in _UNREADABLE else None)
+        return Pending(lambda error, *each: _bounds(error, each, squared=True) or OverChance(), error, *variances)
+    return known(OverChance() if term.name in _UNREADABLE else None)
 
 
-def _saved(node: Any, name: str) -> Tensor | None:
-    """Unpacking through a hook would run the user's code, and under a checkpoint the forward pass."""
-    if getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", True) is not None:
-        return None
-    try:
-        tensor = getattr(node, f"_saved_{name}")
-    except RuntimeError:  # it was changed in place or freed, which the backward pass is about to say
-        return None
-    return tensor.detach() if type(tensor) is Tensor and is_plain(tensor) else None
+def _bounds(error: float, chances: Any, squared: bool) -> OverChance | None:
+    return OverChance(float(error / max(chances)), float(error / min(chances)), squared) if min(chances) > 0 else None

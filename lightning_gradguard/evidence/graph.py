@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from lightning_gradguard.common.nodes import Walk, walk
+from lightning_gradguard.common.nodes import DDP_SINK, Walk
 from lightning_gradguard.tracing.sharding import PASSING, Gathered
 
 _SUFFIX = re.compile(r"Backward\d*$")
@@ -21,10 +21,18 @@ _SCALING = frozenset({"Mul", "Div", "Dot", "Mv"})
 _ROOTS = frozenset({"Sqrt", "Log", "Log1P", "Log2", "Log10"})
 _FLAT = frozenset({"Round", "Floor", "Ceil", "Trunc", "Sign", "RoundedDiv", "Bernoulli", "Normal", "Poisson"})
 _ROUNDED_DIVISIONS = ("DivBackward2", "DivBackward3")
-_LINEAR = frozenset({
-    "Sum", "Mean", "Nansum", "Neg", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Clone", "ToCopy",
-    "Expand", "Permute", "Transpose", "T", "Redistribute", "_ToTorchTensor", "_FromTorchTensor",
+RESHAPES = frozenset({
+    "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Clone", "ToCopy", "Permute", "Transpose", "T",
 })  # fmt: skip
+"""Give each number of their input once."""
+SELECTIONS = frozenset({"Slice", "Select", "Index", "IndexSelect", "MaskedSelect", "Split", "SplitWithSizes", "Unbind"})
+"""Give some of the numbers of their input."""
+_LINEAR = RESHAPES | {"Sum", "Mean", "Nansum", "Neg", "Expand", "Redistribute", "_ToTorchTensor", "_FromTorchTensor"}
+_LAYER = re.compile(
+    "Addmm|Mm|Bmm|Baddbmm|Linear|.*(Convolution|Embedding|Rnn|Lstm|Attention|(Batch|Layer|Group)Norm).*"
+)
+COMPILED = "CompiledFunction"
+_MAX_TAIL = 300
 
 
 @dataclass(slots=True, eq=False)
@@ -47,6 +55,23 @@ class Operation:
     parameter: str = ""
     dims: tuple[int, ...] = ()
     later_results: dict[int, tuple[int, ...]] = field(default_factory=dict)
+
+    @property
+    def graded(self) -> list[Operation]:
+        """The inputs that have a gradient."""
+        return [source for source in self.inputs if source is not None]
+
+    @property
+    def is_layer(self) -> bool:
+        """Whether it is of a kind that applies weights."""
+        return _LAYER.fullmatch(self.name) is not None
+
+    def before(self, passing: Set[str]) -> Operation:
+        """Itself, or what lies behind a chain of operations with these names and one graded input each."""
+        operation = self
+        while operation.name in passing and len(graded := operation.graded) == 1:
+            operation = graded[0]
+        return operation
 
 
 @dataclass(frozen=True)
@@ -92,6 +117,25 @@ class LossGraph:
         return self._terms(_ROOTS)
 
     @cached_property
+    def tail(self) -> dict[Operation, list[Operation]]:
+        """The operations from the model's last layers to the loss, each with those that take its result."""
+        tail: dict[Operation, list[Operation]] = {self.loss: []}
+        pending = [self.loss]
+        for operation in pending:
+            ends = operation.is_layer or operation.name == COMPILED or len(tail) > _MAX_TAIL
+            for source in () if ends else dict.fromkeys(operation.graded):
+                pending += [source] * (source not in tail)
+                tail.setdefault(source, []).append(operation)
+        return tail
+
+    def takers(self, operation: Operation, passing: Set[str] = RESHAPES) -> list[Operation]:
+        """The operations of the tail that take its result, directly or through some with these names."""
+        pending = list(self.tail.get(operation, ()))
+        for taker in pending:
+            pending += [each for each in self.tail[taker] if each not in pending] if taker.name in passing else []
+        return [taker for taker in pending if taker.name not in passing]
+
+    @cached_property
     def without_slope(self) -> set[Operation]:
         """The operations from which every way to a leaf leads through one that passes on only zeros."""
         flat = {operation for operation in self.operations if operation.name in _FLAT}
@@ -135,31 +179,22 @@ def behind(starts: Sequence[Operation]) -> set[Operation]:
     return found
 
 
-def read_graph(
-    loss: Tensor, names: Mapping[int, str], step: int, samples: Sequence[int] = (), gathered: Gathered = _UNSHARDED
-) -> LossGraph | None:
-    """None if the loss has no graph. ``names`` gives those of the parameters, by ``id``."""
-    return None if loss.grad_fn is None else graph_of(walk([loss.grad_fn]), names, step, samples, gathered)
-
-
-def graph_of(
-    walked: Walk, names: Mapping[int, str], step: int, samples: Sequence[int] = (), gathered: Gathered = _UNSHARDED
-) -> LossGraph:
-    """The graph as it would be without FSDP."""
+def operations_of(walked: Walk, names: Mapping[int, str], gathered: Gathered = _UNSHARDED) -> dict[Any, Operation]:
+    """That of each node, as it would be without DDP and FSDP."""
     read, nodes = set(walked.nodes), walked.nodes[:1]
     operations = {node: _operation(node, names, gathered) for node in nodes}
     unread = Operation("Unread")
     for node in nodes:
         operation = operations[node]
         for at, (source, result) in enumerate(node.next_functions if gathered.leaf_at(node) is None else ()):
-            source, result = _past_fsdp(source, result, gathered)
+            source, result = _past_strategy(source, result, gathered)
             if source in read and source not in operations:
                 operations[source] = _operation(source, names, gathered)
                 nodes.append(source)
             operation.inputs.append(None if source is None else operations.get(source, unread))
             if result:
                 operation.later_results[at] = _shape(source, result)
-    return LossGraph(step, list(operations.values()), walked.complete, samples)
+    return operations
 
 
 def signed(number: int) -> int:
@@ -168,16 +203,16 @@ def signed(number: int) -> int:
 
 
 def _parts(operation: Operation, roots: frozenset[str]) -> list[Operation]:
-    graded = [source for source in operation.inputs if source is not None]
+    graded = operation.graded
     scales = (operation.name in _SCALING and len(graded) == 1) or (operation.name in roots and not operation.shape)
     return graded if scales or operation.name in _ADDING or operation.name in _LINEAR else []
 
 
-def _past_fsdp(node: Any, result: int, gathered: Gathered) -> tuple[Any, int]:
+def _past_strategy(node: Any, result: int, gathered: Gathered) -> tuple[Any, int]:
+    while type(node).__name__ == DDP_SINK or (gathered.exists and type(node).__name__.startswith(PASSING)):
+        node, result = node.next_functions[result]
     if not gathered.exists:
         return node, result
-    while type(node).__name__.startswith(PASSING):
-        node, result = node.next_functions[result]
     # A frozen parameter is in the graph if it shares a flat one with others.
     leaf = None if node is None else gathered.leaf_at(node)
     return (None, 0) if leaf is not None and not leaf.requires_grad else (node, result)

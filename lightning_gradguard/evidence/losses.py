@@ -15,11 +15,13 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lightning_gradguard.evidence.baseline import OverChance
 from lightning_gradguard.evidence.model import modules_of
 from lightning_gradguard.evidence.numerics import fetch, if_readable, local
 from lightning_gradguard.evidence.parameters import Floats
 
 _VALIDATION = re.compile(r"(?<![a-z])e?val(?!ue)")
+_UNKNOWN = OverChance()
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,8 @@ class Losses:
         steps: The step of each.
         name: The logged name that they come from, if they were not returned.
         monitor: In ``monitored``, whether the values are those of a logged ``"name"`` or of a ``"metric"``.
-        beats_chance: Whether one of the batches was seen to do clearly better than a constant prediction. None if the
-            loss has no term for which that means anything.
+        over_chance: How the last batch compares with a constant prediction. None if the loss has no term for which
+            that means anything.
         monitored: The values that ``ConstantLoss`` is to judge instead, if the user has named any.
     """
 
@@ -40,8 +42,12 @@ class Losses:
     steps: NDArray[np.int64]
     name: str = ""
     monitor: str = ""
-    beats_chance: bool | None = False
+    over_chance: OverChance | None = _UNKNOWN
     monitored: Losses | None = None
+
+    @property
+    def beats_chance(self) -> bool | None:
+        return None if self.over_chance is None else self.over_chance.beats_it
 
 
 class LossReader:
@@ -54,13 +60,13 @@ class LossReader:
         manual: Whether the user's step calls backward itself.
 
     Attributes:
-        beats_chance: As in ``Losses``, when it was last read.
+        over_chance: As in ``Losses``, when it was last read.
     """
 
     def __init__(
         self, module: nn.Module, logged: Callable[[], Mapping[str, Any]], monitor: str | Metric | None, manual: bool
     ) -> None:
-        self.beats_chance: bool | None = False
+        self.over_chance: OverChance | None = _UNKNOWN
         self._module, self._logged, self._monitor, self._manual = module, logged, monitor, manual
         self._name = ""
         self._values: list[tuple[int, Tensor, int]] = []
@@ -104,7 +110,7 @@ class LossReader:
             monitored = Losses(values[count:], steps[count:], self._monitor, "name")
         elif self._monitor is not None:
             monitored = Losses(values[count:], steps[count:], type(self._monitor).__name__, "metric")
-        return Losses(values[:count], steps[:count], self._name, "", self.beats_chance, monitored)
+        return Losses(values[:count], steps[:count], self._name, "", self.over_chance, monitored)
 
     def _logged_loss(self) -> Tensor | None:
         logged = self._logged()

@@ -11,6 +11,27 @@ from lightning_gradguard.common.names import clean
 
 
 @dataclass(frozen=True)
+class Plan:
+    """The limits of the run, which early stopping may cut short. Each is None if it is open or unknown.
+
+    Attributes:
+        steps: Optimizer steps in all; under manual optimization, batches.
+        per_epoch: The same in one epoch.
+        batch_size: That of one rank's loader.
+        accumulation: How many batches make a step.
+    """
+
+    steps: int | None = None
+    per_epoch: int | None = None
+    batch_size: int | None = None
+    accumulation: int = 1
+
+    @property
+    def epochs(self) -> int | None:
+        return -(-self.steps // self.per_epoch) if self.steps and self.per_epoch else None
+
+
+@dataclass(frozen=True)
 class Model:
     """The model and how it is trained.
 
@@ -21,6 +42,7 @@ class Model:
         world_size: The number of ranks.
         drops_non_finite_updates: Whether an update that holds a NaN is dropped.
         callbacks: The classes of the callbacks, also for searches.
+        plan: The limits of the run.
     """
 
     classes: Mapping[str, type] = field(default_factory=lambda: {"": nn.Module})
@@ -29,6 +51,7 @@ class Model:
     world_size: int = 1
     drops_non_finite_updates: bool = False
     callbacks: Sequence[type] = ()
+    plan: Plan = Plan()
 
 
 def modules_of(model: nn.Module) -> dict[str, nn.Module]:
@@ -38,6 +61,12 @@ def modules_of(model: nn.Module) -> dict[str, nn.Module]:
 
 def classes_of(model: nn.Module) -> dict[str, type]:
     return {name: type(module) for name, module in modules_of(model).items()}
+
+
+def has_frozen_tables(model: nn.Module) -> bool:
+    """Whether it has embeddings, and none that learns."""
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    return bool(tables) and not any(weight.requires_grad for table in tables for weight in table.parameters())
 
 
 def is_compiled(model: nn.Module) -> bool:

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from lightning_gradguard.common.devices import to_cpu
 from lightning_gradguard.evidence.parameters import Mask, Parameters, ParameterTable
+from lightning_gradguard.evidence.schedules import Schedule, schedule_of
 from lightning_gradguard.evidence.step_hooks import inside_backward
 from lightning_gradguard.findings import Location
 from lightning_gradguard.source.calls import last_use_of_rate
@@ -22,8 +23,8 @@ from lightning_gradguard.source.frames import Stack, current_stack, origin_of
 from lightning_gradguard.source.locate import code_of, locate_function
 from lightning_gradguard.tracing.origins import Origin, Origins
 
-Schedulers = Sequence[tuple[Any, bool]]
-"""Each scheduler, and whether the host advances it only once an epoch."""
+Schedulers = Sequence[tuple[Any, bool, int]]
+"""Each scheduler, whether the host advances it by the epoch, and after how many epochs or steps."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,9 @@ class OptimizerState:
         scheduler: The name of its scheduler's class, if it has one.
         scheduler_steps: How often the scheduler has advanced.
         scheduler_per_epoch: Whether the host advances the scheduler only once an epoch.
+        scheduler_frequency: After how many epochs or steps it does.
+        schedule: The course that the scheduler is set to take, if that is known.
+        maximizes: It is told to climb the gradient.
     """
 
     name: str
@@ -96,6 +100,9 @@ class OptimizerState:
     scheduler: str = ""
     scheduler_steps: int = 0
     scheduler_per_epoch: bool = False
+    scheduler_frequency: int = 1
+    schedule: Schedule | None = None
+    maximizes: bool = False
 
 
 @dataclass(frozen=True)
@@ -135,6 +142,8 @@ class _History:
     after_pass: int = 0
     last_step: int | None = None
     rates: list[Rate] = field(default_factory=list)
+    # By the `id` of the scheduler.
+    schedules: dict[int, Schedule | None] = field(default_factory=dict)
 
 
 class OptimizerReader:
@@ -190,7 +199,11 @@ class OptimizerReader:
         members = np.zeros(len(table.names), dtype=bool)
         members[[index for group in groups for index in group]] = True
         own = [pair for pair in schedulers if getattr(pair[0], "optimizer", None) is optimizer]
-        scheduler, per_epoch = own[-1] if own else (None, False)
+        scheduler, per_epoch, frequency = (
+            max(reversed(own), key=lambda each: _advances(each[0])) if own else (None, False, 1)
+        )
+        if id(scheduler) not in history.schedules:
+            history.schedules = {id(scheduler): schedule_of(scheduler) if len(own) == 1 else None}
         return OptimizerState(
             name=type(optimizer).__name__,
             managed=optimizer in self.managed,
@@ -204,13 +217,20 @@ class OptimizerReader:
             after_pass=history.after_pass,
             step_defined_at=history.step_defined_at,
             scheduler=type(scheduler).__name__ if own else "",
-            scheduler_steps=getattr(scheduler, "last_epoch", 0),
+            scheduler_steps=_advances(scheduler),
             scheduler_per_epoch=per_epoch,
+            scheduler_frequency=frequency,
+            schedule=history.schedules[id(scheduler)],
+            maximizes=any(group.get("maximize") for group in optimizer.param_groups),
         )
 
 
 def tensors_of(optimizer: Optimizer) -> list[Tensor]:
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
+def _advances(scheduler: object) -> int:
+    return int(getattr(scheduler, "last_epoch", 0))
 
 
 @lru_cache(maxsize=32)

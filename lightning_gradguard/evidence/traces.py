@@ -107,6 +107,11 @@ class TraceReader:
         """Those of the present step, as far as they are kept."""
         return [beginning.data for beginning in self._beginnings]
 
+    @property
+    def recorder(self) -> Recorder | None:
+        """That of the present batch, if it is traced."""
+        return self._live
+
     def keep_batch(self, data: Any, index: int, continues_step: bool, with_generators: bool) -> None:
         if self._replay is None:
             return

@@ -9,6 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
@@ -18,6 +19,8 @@ from lightning_gradguard.evidence.numerics import checksums, gradient_norms, gra
 from lightning_gradguard.evidence.optimizers import tensors_of
 from lightning_gradguard.evidence.parameters import Floats, Mask, ParameterTable
 from lightning_gradguard.evidence.weights import SAMPLE, WeightSample, sample_weights, touched_elements
+
+_DIRECTIONS = 5
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Updates:
         ratios: The size of that step's update relative to the weights, from a sample.
         decaying: That update did little but pull the weights towards zero.
         sizes: The root mean square of the weights at that step.
+        uphill: One number, in the first windows: the mean cosine of the weights' change with the gradient before it.
     """
 
     moved: Mask
@@ -44,6 +48,7 @@ class Updates:
     ratios: Floats
     decaying: Mask
     sizes: Floats
+    uphill: float = math.nan
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,8 @@ class UpdateReader:
     def __init__(self) -> None:
         self._table: ParameterTable | None = None
         self._sample = WeightSample([], np.zeros(0))
+        self._slopes: WeightSample | None = None
+        self._uphill, self._directions = math.nan, _DIRECTIONS
         self._checksums: dict[int, bytes | None] = {}
         self._touched: dict[int, tuple[Tensor, ...]] = {}
         self._sparse: set[int] = set()
@@ -80,7 +87,7 @@ class UpdateReader:
         """
         sizes, earlier = table.parameters.sizes, self._sample
         present = np.flatnonzero(sizes > 0)
-        self._sample = sample_weights([table.tensors[index] for index in present.tolist()]).result()
+        self._take_samples([table.tensors[index] for index in present.tolist()])
         change, share = np.full((2, len(sizes)), np.nan)
         replaced = np.zeros(len(sizes), dtype=bool)
         if table is self._table:
@@ -124,7 +131,19 @@ class UpdateReader:
         moved, share, still, replaced = self._moves or (nowhere, np.full(len(tensors), np.nan), nowhere, nowhere)
         self._moves, self.done = None, WeakSet()
         applied, ratios, decaying, sizes = steps.T
-        return Updates(moved, share, still, replaced, applied, ratios, decaying > 0, sizes)
+        uphill, self._uphill = self._uphill, math.nan
+        return Updates(moved, share, still, replaced, applied, ratios, decaying > 0, sizes, uphill)
+
+    def _take_samples(self, tensors: Sequence[Tensor]) -> None:
+        """Of the weights, and in the first windows of the gradients, which tell the direction of the next change."""
+        earlier, slopes, pending = self._sample, self._slopes, [sample_weights(tensors)]
+        if self._directions:
+            self._directions -= 1
+            dense = [None if each.grad is None or each.grad.is_sparse else each.grad for each in tensors]
+            pending.append(sample_weights([torch.empty(0) if each is None else each for each in dense]))
+        self._sample, *rest = results(pending)
+        self._slopes = next(iter(rest), None)
+        self._uphill = math.nan if slopes is None else self._sample.cosine(earlier, slopes)
 
     def _compare_closely(self, tensors: Sequence[Tensor], doubtful: Sequence[int]) -> dict[int, bool]:
         """Which are as at the last call, by checksums. Of a sparse table, only rows that had a gradient are read."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -60,6 +61,18 @@ class WeightSample:
             decayed=-sums[3] > _DECAY_COSINE * change * before,
             size=size / np.sqrt(lengths),
         )
+
+    def cosine(self, earlier: WeightSample, slopes: WeightSample) -> float:
+        """Between the change and the gradient, averaged over the tensors that have both; NaN if there is none."""
+        if self._lengths != earlier._lengths or len(slopes._lengths) != len(self._lengths):
+            return math.nan
+        lengths, fitting = np.array(self._lengths), np.equal(self._lengths, slopes._lengths)
+        owners = np.repeat(np.arange(len(lengths)), lengths * fitting)
+        step = (self._values - earlier._values)[np.repeat(fitting, lengths)]
+        slope = slopes._values[np.repeat(fitting, slopes._lengths)]
+        dots, steps, slants = (np.bincount(owners, x) for x in (step * slope, step * step, slope * slope))
+        sizes = np.sqrt(steps) * np.sqrt(slants)
+        return float(np.mean(dots[sizes > 0] / sizes[sizes > 0])) if (sizes > 0).any() else math.nan
 
 
 def sample_weights(tensors: Sequence[Tensor]) -> Pending[WeightSample]:

@@ -15,6 +15,7 @@ from lightning_gradguard.source.search import expression_at, methods_of
 _Node = TypeVar("_Node", bound=ast.AST)
 _RATE = re.compile(r"\b(lr|learning_rate|step_size)\b")
 _FREEZES = re.compile(r"\.requires_grad = (?!True$)|\.requires_grad_\((?!(True)?\))|\.freeze\(\)")
+_UPDATES = re.compile(r"^(?![^\s(]*\.grad\b)\S+( [-+]= |\.(add|sub|copy)_\(|\.data = ).*\.grad\b")
 _NON_FINITE = re.compile(
     r"(\{'loss': )?(?P<tensor>\w+\.\w*tensor\()?(float\('(nan|inf)'\)|(\w+\.)?(nan|inf))((, .*)?\))?\}?",
     re.IGNORECASE,
@@ -42,9 +43,19 @@ def non_finite_return(kind: type, method: str, tensor: bool) -> Location | None:
     return None
 
 
+def overrides(kind: type, method: str) -> bool:
+    return any(code.co_name == method for code in methods_of(kind))
+
+
 def sets_rate(kind: type) -> bool:
     """Whether a method of the class writes a learning rate by hand."""
     return any(ast.unparse(node.targets[0]).endswith("['lr']") for _, node in nodes_in(kind, ast.Assign))
+
+
+def updates_by_hand(kind: type) -> list[Location]:
+    """Where the methods of a class change a tensor by a multiple of a gradient."""
+    statements = [*nodes_in(kind, ast.AugAssign), *nodes_in(kind, ast.Expr), *nodes_in(kind, ast.Assign)]
+    return [locate_node(code, node) for code, node in statements if _UPDATES.search(ast.unparse(node))]
 
 
 def last_use_of_rate(code: CodeType) -> Location | None:

@@ -12,6 +12,7 @@ from lightning_gradguard.source.locate import syntax_of
 from lightning_gradguard.source.search import expression_at
 
 _STEPS = re.compile(r"(?<!sched)(?<!scheduler)(?<!sch)\.step\(")
+_ADVANCES = re.compile(r"sch.*\.step(_update)?$|lr_schedulers$", re.IGNORECASE)
 _COUNTER = re.compile("global_step|current_epoch")
 _CLOCK = re.compile(r"(?<![a-z])(epoch|step|it|iter|iteration|(n|num)_(steps|iters|updates))(?![a-z])")
 
@@ -52,6 +53,14 @@ def steps_in_phases(kind: type) -> bool:
         _phases(branch.test) and (_STEPS.search(ast.unparse(branch)) or _skips_a_step(code, branch))
         for code, branch in nodes_in(kind, ast.If)
     )
+
+
+def scheduler_steps_in(kind: type) -> list[bool]:
+    """For each mention of a scheduler outside the set-up, whether its method tests the epoch or the step."""
+    tests = nodes_in(kind, ast.Compare)
+    timed = {code for code, test in tests if _phases(test) or _COUNTER.search(ast.unparse(test))}
+    calls = [(code, call) for code, call in nodes_in(kind, ast.Call) if not code.co_name.startswith("configure_")]
+    return [code in timed for code, call in calls if _ADVANCES.search(ast.unparse(call.func))]
 
 
 def _skips_a_step(code: CodeType, branch: ast.If) -> bool:

@@ -68,8 +68,11 @@ def is_forwarding(code: CodeType) -> bool:
 
 def current_stack() -> Stack:
     """The frames between here and the Trainer, or the top of the program if no Trainer is running."""
+    return stack_from(sys._getframe(1))
+
+
+def stack_from(frame: FrameType | None) -> Stack:
     frames = []
-    frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         code = frame.f_code
         if origin_of(code.co_filename) != "framework" and not is_forwarding(code):

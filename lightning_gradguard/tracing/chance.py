@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from statistics import fmean, median
 
 from lightning_gradguard.source.frames import Stack
+from lightning_gradguard.tracing.operations import RESHAPES
 from lightning_gradguard.tracing.record import Fit, Trace, Value, ancestors, few_of_each_line
 from lightning_gradguard.tracing.terms import Terms
 
@@ -21,6 +22,7 @@ _BETTER = 0.85
 _CONSTANT_PREDICTION = 0.05
 _CONSTANT_OUTPUT = 0.01
 _STANDARD_ERRORS = 3
+_LINEAR_LAYERS = frozenset({"linear", "conv1d", "conv2d", "conv3d"})
 _TO_PROBABILITIES = frozenset({"softmax", "log_softmax", "sigmoid"})
 
 
@@ -36,6 +38,8 @@ class Standing:
         ignores_input: The outputs are nearly the same for all samples.
         follows_targets: What differences there are between the outputs go with the targets.
         broadcast: The shapes, if every prediction is compared with every target.
+        only_class: The class that is predicted for every sample of every traced batch, if there is one.
+        linear: If several layers follow each other with no activation anywhere between them, the name of the last.
         stack: Where the loss is computed.
     """
 
@@ -46,6 +50,8 @@ class Standing:
     ignores_input: bool = False
     follows_targets: bool = False
     broadcast: str = ""
+    only_class: int | None = None
+    linear: str = ""
     stack: Stack = ()
 
 
@@ -90,8 +96,20 @@ def _by_fits(fits: Sequence[tuple[Value, Fit]], level: float) -> Standing:
         ignores_input=max(fit.spread for _, fit in fits) < _CONSTANT_PREDICTION and ratio >= _BETTER,
         follows_targets=sum(fit.agreement for _, fit in fits) > _STANDARD_ERRORS * math.sqrt(len(fits)),
         broadcast=fit.broadcast,
+        only_class=fit.only_class if len({fit.only_class for _, fit in fits}) == 1 else None,
+        linear=_last_of_linear_layers(value),
         stack=value.site.stack,
     )
+
+
+def _last_of_linear_layers(compared: Value) -> str:
+    values = {value for value in ancestors(compared.inputs) if value.real and not value.state}
+    layers = {value for value in values if value.name in _LINEAR_LAYERS}
+    last = max(layers, key=lambda value: value.index, default=None)
+    before = [value for value in ancestors([last]) if value in values] if last is not None else []
+    stacked = sum(value in layers for value in before) > 1
+    linear = all(value.name in _LINEAR_LAYERS | RESHAPES | {"dropout"} for value in before)
+    return last.site.module or "" if last is not None and stacked and linear else ""
 
 
 def _is_usable(fit: Fit) -> bool:

@@ -78,12 +78,14 @@ def _classification(name: str, scores: Tensor, labels: Tensor, ignored: int) -> 
     # Results go into place: small tensors kept between the large ones would stop the allocator from reusing those.
     stride, at_once = classes // _COLUMNS | 1, max(1, _SCORES_AT_ONCE // classes)
     errors = torch.empty(len(places), dtype=torch.float32, device=device)
-    gains = torch.empty_like(errors)
+    gains, guesses = torch.empty_like(errors), torch.empty_like(errors)
     columns = errors.new_empty(len(places), len(range(0, classes, stride)))
     for start in range(0, len(places), at_once):
         part = slice(start, start + at_once)
         index = unravel(places[part], shape)
-        errors[part], gains[part], columns[part] = _errors(name, scores[index].float(), labels[index], stride)
+        some = scores[index].float()
+        errors[part], gains[part], columns[part] = _errors(name, some, labels[index], stride)
+        guesses[part] = some.argmax(1)
     return _later(
         partial(_classification_fit, classes),
         errors.where(counted, 0).sum() / counted.sum(),
@@ -92,11 +94,19 @@ def _classification(name: str, scores: Tensor, labels: Tensor, ignored: int) -> 
         counts.sum(),
         torch.special.entr(counts / counts.sum()).sum(),
         (counts > 0).sum(),
+        _only(guesses),
     )
 
 
 def _classification_fit(
-    classes: int, error: float, spread: float, agreement: float, total: float, entropy: float, present: float
+    classes: int,
+    error: float,
+    spread: float,
+    agreement: float,
+    total: float,
+    entropy: float,
+    present: float,
+    only: float,
 ) -> Fit:
     chance, description = math.log(classes), f"chance for {classes} classes (ln {classes} = {math.log(classes):.4g})"
     if total >= _SAMPLES_PER_CLASS * classes:
@@ -104,7 +114,12 @@ def _classification_fit(
         entropy += (present - 1) / (2 * total)
         if entropy < 0.9 * chance:
             chance, description = entropy, f"chance, the entropy of the labels (about {entropy:.2g})"
-    return Fit(error, chance, description, spread, agreement)
+    return Fit(error, chance, description, spread, agreement, only_class=None if only < 0 else int(only))
+
+
+def _only(guesses: Tensor) -> Tensor:
+    """Their one value, or -1."""
+    return guesses.max().float().where(guesses.max() == guesses.min(), -1)
 
 
 def _errors(name: str, scores: Tensor, labels: Tensor, stride: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -128,14 +143,15 @@ def _binary(name: str, scores: Tensor, labels: Tensor) -> Pending[Fit]:
         torch.special.entr(share) + torch.special.entr(1 - share),
         _deviation(logits),
         _agreement(logits, labels),
+        _only((logits > 0).float()),
     )
 
 
-def _binary_fit(error: float, chance: float, spread: float, agreement: float) -> Fit:
+def _binary_fit(error: float, chance: float, spread: float, agreement: float, only: float) -> Fit:
     description = (
         "chance (ln 2 = 0.6931)" if chance > 0.65 else f"chance, the entropy of the labels (about {chance:.2g})"
     )
-    return Fit(error, chance, description, spread, agreement)
+    return Fit(error, chance, description, spread, agreement, only_class=None if only < 0 else int(only))
 
 
 def _regression(prediction: Tensor, target: Tensor) -> Pending[Fit | None]:

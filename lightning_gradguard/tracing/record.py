@@ -51,6 +51,7 @@ class Fit:
         spread: How much predictions vary between samples, relative to what matters to the loss.
         agreement: How clearly predictions vary with their own targets, in standard errors, however little they vary.
         broadcast: The two shapes, if every prediction was compared with every target.
+        only_class: The class that is predicted for every sample, if there is one.
     """
 
     error: float
@@ -59,6 +60,7 @@ class Fit:
     spread: float
     agreement: float
     broadcast: str = ""
+    only_class: int | None = None
 
 
 @dataclass(slots=True, eq=False)

@@ -89,6 +89,11 @@ class Recorder:
             self.safely(results, self._pending)
         self._pending.clear()
 
+    def maker_of(self, node: Any) -> Value | None:
+        """The value whose operation made an autograd node."""
+        label = self._graph.label_of(node)
+        return None if label is None else label[1]
+
     def follows(self, operand: object) -> bool:
         return isinstance(operand, Tensor) and operand in self._values
 

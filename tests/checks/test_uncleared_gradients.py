@@ -124,3 +124,100 @@ def test_stepping_one_optimizer_twice_names_the_other():
             return [torch.optim.Adam(part.parameters()) for part in (self.encoder, self.head)]
 
     assert "optimizer 0 has never been stepped" in only(findings(Typo(), steps=20)).hint
+
+
+class Adversaries(ManualClassifier):
+    """The head judges what the encoder makes."""
+
+    def configure_optimizers(self):
+        return [torch.optim.Adam(part.parameters()) for part in (self.encoder, self.head)]
+
+    def training_step(self, batch, batch_idx):
+        generator, critic = self.optimizers()
+        made = self.encoder(batch[0])
+        if batch_idx % self.every == 0:
+            self.backward_of(-self.head(made).mean())
+            generator.step()
+            generator.zero_grad()
+        if self.clears:
+            critic.zero_grad(set_to_none=False)
+        self.backward_of(self.head(made.detach()).square().mean())
+        critic.step()  # here
+        critic.zero_grad()
+
+
+@pytest.mark.parametrize("direct", [False, True])
+@pytest.mark.parametrize("every", [1, 5])
+@pytest.mark.parametrize("clears", [False, True])
+def test_what_the_generators_pass_leaves_in_the_critic(direct, every, clears):
+    model = Adversaries()
+    model.every, model.clears, model.backward_of = (
+        every,
+        clears,
+        torch.Tensor.backward if direct else model.manual_backward,
+    )
+    expected = [(("head.bias", "head.weight"), marked_line(Adversaries))] * (not clears)
+    assert [(each.subjects, each.location.line) for each in findings(model, steps=10)] == expected
+
+
+def test_a_trunk_may_collect_the_passes_of_several_heads():
+    class Model(ManualClassifier):
+        def __init__(self):
+            super().__init__()
+            self.other = torch.nn.Linear(16, 1)
+
+        def configure_optimizers(self):
+            return [torch.optim.Adam(part.parameters()) for part in (self.head, self.other, self.encoder)]
+
+        def training_step(self, batch, batch_idx):
+            self.zero_grad()
+            for head, optimizer in zip((self.head, self.other), self.optimizers(), strict=False):
+                self.manual_backward(head(self.encoder(batch[0])).square().mean())
+                optimizer.step()
+            self.optimizers()[2].step()
+
+    assert findings(Model(), steps=12) == []
+
+
+@pytest.mark.parametrize("decay", [1, 0.9, 0])
+def test_an_update_by_hand_needs_clearing_unless_the_sum_is_a_momentum(decay):
+    class Model(ManualClassifier):
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.loss(batch))
+            for parameter in self.parameters():
+                parameter.data.sub_(parameter.grad, alpha=0.01)  # here
+                parameter.grad *= decay
+
+    assert [each.location.line for each in findings(Model(), steps=10)] == [marked_line(Model)] * (decay == 1)
+
+
+@pytest.mark.parametrize("clears", [False, True])
+def test_a_closure_needs_it_too(clears):
+    class Model(ManualClassifier):
+        def configure_optimizers(self):
+            return torch.optim.LBFGS(self.parameters(), lr=0.1, max_iter=4)
+
+        def training_step(self, batch, batch_idx):
+            def closure():
+                if clears:
+                    self.zero_grad()
+                self.manual_backward(loss := self.loss(batch))  # here
+                return loss
+
+            self.zero_grad()
+            self.optimizers().step(closure=closure)
+
+    assert [each.location.line for each in findings(Model(), steps=3)] == [marked_line(Model)] * (not clears)
+
+
+def test_a_second_pass_at_weights_that_are_pushed_aside_is_quiet():
+    class Model(ManualClassifier):
+        def training_step(self, batch, batch_idx):
+            self.zero_grad()
+            self.manual_backward(self.loss(batch))
+            self.head.weight.data += (push := 0.1 * self.head.weight.grad)
+            self.manual_backward(self.loss(batch))
+            self.head.weight.data -= push
+            self.optimizers().step()
+
+    assert findings(Model(), steps=20) == []

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from lightning_gradguard.checks.batch_mixing.sign import mixing_sign
-from lightning_gradguard.evidence.graph import read_graph
+from lightning_gradguard.evidence.live_graph import LiveGraph
 from lightning_gradguard.tracing.mixing import traced_leak
 from lightning_gradguard.tracing.mixing_axis import Axis, Step, follow
 from lightning_gradguard.tracing.mode import recording
@@ -45,7 +45,7 @@ def look(loss_of, batch, width, samples=(B,)):
         loss = loss_of(model, *batch)
         loss.backward(retain_graph=True)
     assert recorder.trace.error is None
-    return bool(mixing_sign(read_graph(loss, {}, 0, samples))), traced_leak(recorder.trace, samples)
+    return bool(mixing_sign(LiveGraph(loss, samples=samples).graph)), traced_leak(recorder.trace, samples)
 
 
 def embedded(function, length, width):

@@ -10,7 +10,7 @@ import numpy as np
 
 from lightning_gradguard.checks.constant_loss.history import FLAT_AFTER, LossHistory
 from lightning_gradguard.checks.lines import Lines, at
-from lightning_gradguard.checks.rates import crawls, warming_up
+from lightning_gradguard.checks.rates import compete, crawls, warming_up
 from lightning_gradguard.engine.rule import Rule, Verdict, setting, unsaved
 from lightning_gradguard.evidence.losses import Losses
 from lightning_gradguard.evidence.model import Model
@@ -19,6 +19,7 @@ from lightning_gradguard.evidence.parameters import Parameters
 from lightning_gradguard.evidence.traces import Suspicion, Traces
 from lightning_gradguard.evidence.updates import Updates
 from lightning_gradguard.signals import Symptom, TooEarly, Unchanged, Undecided
+from lightning_gradguard.source.search import definition_of
 from lightning_gradguard.tracing.chance import Standing, standing
 from lightning_gradguard.tracing.record import Trace
 
@@ -40,10 +41,11 @@ class StuckLoss(Rule):
 
     Sixty steps do if each accumulates eight batches or more. Flatness alone is `info`, and the check passes only if the
     loss beats a constant guess. It is a warning with a second sign: the loss sits at chance (the logarithm of the class
-    count, the targets' variance, the margin), the outputs barely depend on the input, or the weights barely move.
+    count, the targets' variance, the margin), the outputs barely depend on the input, or the weights barely move. If
+    another finding explains it, it is a note there. Otherwise it says what the model does, and what was looked for.
 
-    - **Usual causes:** labels that do not belong to the inputs; a column of predictions compared with a row of targets;
-      a schedule that leaves a tiny rate; embeddings that collapse to a point.
+    - **Usual causes:** labels that do not belong to the inputs; layers without an activation between them; embeddings
+      that collapse to a point.
     - **Fix:** follow the second sign, and try to overfit a single batch.
     - **Ignore it** if the task is known to start with a long plateau. A warm-up, competing optimizers and a loss that
       changes sign are not judged, and the summary says so.
@@ -186,6 +188,7 @@ class StuckLoss(Rule):
             usual = "it beats a constant guess, so this is normal for diffusion losses and when fine-tuning"
             hint = usual if known.better else "compare it with what a constant prediction would score"
             return self.info(flat, hint=hint, follows=("*",))
+        signs += [f"the model predicts class {known.only_class} for every input"] * (known.only_class is not None)
         rates = optimizers.rates
         crawling = [optimizer for optimizer, rate in rates if crawls(optimizer, rate)]
         if creeping or crawling:
@@ -197,6 +200,10 @@ class StuckLoss(Rule):
         elif known.broadcast:
             place = at(known.stack, f"shapes {known.broadcast} compare every prediction with every target")
             hint = "give predictions and targets the same shape, with `squeeze` or `unsqueeze`"
+        elif known.linear and (built := definition_of(known.linear, model.classes)):
+            signs += ["its layers have no activation between them, so the model is linear"]
+            place = {"location": built, "label": "this follows another layer directly"}
+            hint = "put an activation such as `nn.ReLU()` between the layers"
         else:
             place = at(known.stack, "the loss is computed here")
             hint = (
@@ -226,8 +233,7 @@ def _nothing_seen(losses: Losses) -> str:
 
 
 def _reason_to_decline(optimizers: Optimizers, history: LossHistory) -> str:
-    steps = [optimizer.last_step for optimizer in optimizers if optimizer.last_step is not None]
-    if len(steps) > 1 and (optimizers.passes > 1 or len(set(steps)) > 1):
+    if compete(optimizers):
         return _COMPETING
     if history.changes_sign:
         return _SIGNED

@@ -43,7 +43,7 @@ class Exploding(Rule):
     ```python
     class Broken(Base):
         def forward(self, x):
-            return self.head(self.encoder[0](x * 1e6))  # blamed
+            return self.head(self.encoder[0](x) * 1e6)  # blamed
 
 
     class Repaired(Base):

@@ -7,7 +7,7 @@ from lightning_gradguard.common.settings import positive_int
 
 
 class UnclearedGradients(Check):
-    """Reports gradients that survive their optimizer's step into the next, under manual optimization.
+    """Reports gradients that survive an update, or that another optimizer's pass has left, under manual optimization.
 
     Accumulating over several batches before one step is not reported.
 

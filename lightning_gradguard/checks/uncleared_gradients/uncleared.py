@@ -25,8 +25,7 @@ class Uncleared(Rule):
 
     - **Usual causes:** a missing `zero_grad()`, or one that runs once an epoch or covers only part of the model.
     - **Fix:** call `zero_grad()` once for every `step()`.
-    - **Ignore it** if your algorithm keeps a running sum in `.grad`. Accumulating before a step is not reported, and
-      neither is a gradient that another optimizer's backward pass leaves behind.
+    - **Ignore it** if your algorithm keeps a running sum in `.grad`. Accumulating before a step is not reported.
 
     ```python
     class Broken(Base):

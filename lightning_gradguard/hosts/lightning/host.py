@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_gradguard.engine.host import Setup
+from lightning_gradguard.evidence.model import Plan
 from lightning_gradguard.evidence.optimizers import Schedulers
 from lightning_gradguard.evidence.parameters import Floats
 from lightning_gradguard.evidence.traces import Beginning
@@ -49,13 +51,15 @@ class TrainerHost:
         trainer = self._trainer
         own_classes = takewhile(lambda kind: kind.__name__ != "LightningModule", type(trainer.lightning_module).__mro__)
         by_hand = self.manual or any("optimizer_zero_grad" in vars(kind) for kind in own_classes)
+        plan = _plan(trainer)
         return Setup(
-            planned_steps=_planned_steps(trainer),
+            planned_steps=plan.steps if trainer.early_stopping_callback is None else None,
             sharded=strategies.is_sharded(trainer),
             unreadable=strategies.why_gradients_are_unreadable(trainer),
             clears_gradients="" if by_hand else "Lightning clears the gradients itself",
             overlooked=None if self.manual else strategies.rejects_unused_parameters(trainer),
             callbacks=[type(callback) for callback in cast(Any, trainer).callbacks],
+            plan=plan,
         )
 
     def writers(self) -> Mapping[str, Writer]:
@@ -66,7 +70,9 @@ class TrainerHost:
 
     def schedulers(self) -> Schedulers:
         configs = self._trainer.lr_scheduler_configs
-        return [(config.scheduler, config.interval == "epoch" and not self.manual) for config in configs]
+        return [
+            (config.scheduler, config.interval == "epoch" and not self.manual, config.frequency) for config in configs
+        ]
 
     def loader(self) -> object:
         return self._trainer.train_dataloader
@@ -119,11 +125,13 @@ def accumulates(trainer: Trainer) -> bool:
     return trainer.accumulate_grad_batches > 1 and trainer.fit_loop._should_accumulate()
 
 
-def _planned_steps(trainer: Trainer) -> int | None:
-    """None if training is open-ended, or if the limit is only a bound that something else is to cut short."""
-    if trainer.early_stopping_callback is not None or (
-        trainer.max_steps < 0 and trainer.max_epochs in (None, -1, 1000)
-    ):
-        return None
-    steps = trainer.estimated_stepping_batches
-    return int(steps) if 0 < steps < float("inf") else None
+def _plan(trainer: Trainer) -> Plan:
+    open_ended = trainer.max_steps < 0 and trainer.max_epochs in (None, -1, 1000)
+    steps, batches = math.inf if open_ended else trainer.estimated_stepping_batches, trainer.num_training_batches
+    accumulation, size = trainer.accumulate_grad_batches, getattr(trainer.train_dataloader, "batch_size", None)
+    return Plan(
+        steps=int(steps) if 0 < steps < math.inf else None,
+        per_epoch=math.ceil(batches / accumulation) if 0 < batches < math.inf else None,
+        batch_size=size if isinstance(size, int) else None,
+        accumulation=accumulation,
+    )

@@ -1,0 +1,57 @@
+"""What the readers of a graph's numbers have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from lightning_gradguard.evidence.graph import RESHAPES, SELECTIONS
+
+Record = TypeVar("Record")
+
+ELEMENTS = 2**12
+"""How many are read of one tensor."""
+KEEPING = RESHAPES | SELECTIONS | {"Expand"}
+"""Give no number that their input lacks."""
+
+
+@dataclass(frozen=True)
+class Look:
+    """What was read in the graph of one backward pass.
+
+    Attributes:
+        batch: How many batches had begun.
+        step: The step.
+        traced: Whether the records have their lines.
+        records: Of the classes that the readers give.
+        unseen: Why something could not be read, if so.
+    """
+
+    batch: int
+    step: int
+    traced: bool
+    records: Sequence[object]
+    unseen: str = ""
+
+    def of(self, kind: type[Record]) -> list[Record]:
+        return [record for record in self.records if isinstance(record, kind)]
+
+
+@dataclass(frozen=True)
+class Looks:
+    """Those of a window. Most windows have none."""
+
+    fresh: Sequence[Look] = ()
+
+
+class LossLooks(Looks):
+    """At what the loss is given: ``Squashed``, ``Scores``, ``TargetRange``, ``Ignored``, ``Reach`` and ``Signs``."""
+
+
+class LeakLooks(Looks):
+    """At what a prediction reads: ``Leak``."""
+
+
+class LayerLooks(Looks):
+    """At the inputs of layers: ``FirstLayer`` and ``Start``."""

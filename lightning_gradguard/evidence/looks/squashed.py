@@ -1,0 +1,82 @@
+"""Probabilities in a place that is meant for logits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from lightning_gradguard.common.devices import Pending, known
+from lightning_gradguard.evidence.graph import Operation
+from lightning_gradguard.evidence.live_graph import LiveGraph
+from lightning_gradguard.evidence.looks.look import KEEPING
+from lightning_gradguard.source.frames import Stack
+
+_INNER = {"Softmax": "softmax", "Sigmoid": "sigmoid"}
+_OUTER = {
+    "LogSoftmax": "softmax",
+    "Softmax": "softmax",
+    "Logsumexp": "softmax",
+    "BinaryCrossEntropyWithLogits": "sigmoid",
+    "LogSigmoid": "sigmoid",
+    "Sigmoid": "sigmoid",
+}
+_WITHIN_RANGE = KEEPING | {"Mean", "Amax", "Max", "Clamp", "Cat", "Stack", "Gather"}
+_RESAMPLING = ("Upsample", "Pool")
+_MAX_STEPS = 32
+
+
+@dataclass(frozen=True)
+class Squashed:
+    """The result of one softmax or sigmoid goes into another, at the loss.
+
+    Attributes:
+        width: The length of the axis of the outer one, if that is a softmax.
+    """
+
+    inner: str
+    outer: str
+    width: int
+    inner_stack: Stack
+    outer_stack: Stack
+
+
+def read_squashed(live: LiveGraph) -> Iterator[Pending[Squashed]]:
+    graph, seen = live.graph, set()
+    for outer in graph.tail:
+        if outer.name not in _OUTER or not outer.inputs[0] or not _is_prediction(live, outer):
+            continue
+        inner = probabilities_behind(live, outer.inputs[0])
+        if inner is not None and inner not in seen:
+            seen.add(inner)
+            width = outer.shape[outer.dims[0]] if "Softmax" in outer.name and outer.shape else 0
+            yield known(Squashed(_INNER[inner.name], _OUTER[outer.name], width, live.stack(inner), live.stack(outer)))
+
+
+def probabilities_behind(live: LiveGraph, operation: Operation, steps: int = _MAX_STEPS) -> Operation | None:
+    """The softmax or sigmoid whose results an operation gives, rearranged, averaged or made smaller."""
+    if operation.name in _INNER:
+        return operation
+    keeps = operation.name in _WITHIN_RANGE or any(part in operation.name for part in _RESAMPLING)
+    if not steps or not ((keeps and None not in operation.inputs[:1]) or _shrinks(live, operation)):
+        return None
+    found = [probabilities_behind(live, source, steps - 1) for source in operation.graded]
+    return found[0] if found and all(found) else None
+
+
+def _shrinks(live: LiveGraph, operation: Operation) -> bool:
+    """As a temperature does. A larger factor makes bounded logits, which some recipes mean to have."""
+    if operation.name not in ("Mul", "Div") or operation.inputs[0] is None or len(operation.graded) > 1:
+        return False
+    factor = live.constant_of(operation)
+    if factor is None or factor.ndim or not factor.is_cpu:
+        return False
+    return 0 < float(factor) <= 1 if operation.name == "Mul" else float(factor) >= 1
+
+
+def _is_prediction(live: LiveGraph, operation: Operation) -> bool:
+    """Attention weights and gates multiply other results of the model."""
+    graph = live.graph
+    if operation.name == "Logsumexp":
+        return operation in graph.terms.graded
+    gates = (taker.name == "Mul" and len(set(taker.graded)) > 1 for taker in graph.takers(operation))
+    return operation.name not in _INNER or not any(gates)
