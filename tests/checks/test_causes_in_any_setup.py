@@ -1,4 +1,4 @@
-"""The causes of a loss that does not fall are found under each way of training, or the check says that it did not look."""
+"""Why a loss does not fall is found under each way of training, or the check says that it did not look."""
 
 import pytest
 import torch

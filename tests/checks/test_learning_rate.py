@@ -251,6 +251,12 @@ def repulsion_beside_an_unknown_term(model, x, y):
 
 
 @downhill
+def density_with_a_learned_shape(model, x, y):
+    degrees, mean, scale = model(x).unbind(1)
+    return -torch.distributions.StudentT(3 + F.softplus(degrees), mean, F.softplus(scale)).log_prob(x[:, 0]).mean()
+
+
+@downhill
 def growing_weight(model, x, y):
     return F.cross_entropy(model(x), y) * (1 + model.global_step)
 

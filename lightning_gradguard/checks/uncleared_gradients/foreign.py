@@ -72,7 +72,7 @@ class ForeignPart(Rule):
                 sorted(names),
                 cause="foreign",
                 notes=[
-                    "the other optimizer's backward pass left it, and nothing cleared it before this network's own pass",
+                    "the other optimizer's backward pass left it, and nothing cleared it before this one's own",
                     *also_at(source, (), "that pass runs at"),
                 ],
                 hint="call each optimizer's `zero_grad()` just before its own backward pass",

@@ -74,8 +74,15 @@ def _measures(live: LiveGraph) -> dict[Operation, str]:
             measures[each] = _LIKELIHOOD
         elif each.name == "Mul" and each.shape and all(map(_is_unit_vector, each.graded)):
             measures[each] = _COSINE
-    measures |= dict.fromkeys(products_of(graph, _LOGARITHMS), _LIKELIHOOD)
+    products = (each for each in products_of(graph, _LOGARITHMS) if _is_log_probability(each.graded[0].before(KEEPING)))
+    measures |= dict.fromkeys(products, _LIKELIHOOD)
     return measures | dict.fromkeys(overlaps(graph), _OVERLAP)
+
+
+def _is_log_probability(logarithm: Operation) -> bool:
+    """A density also holds the logarithms of its scales."""
+    source = logarithm.graded[0].before(KEEPING | {"Add", "Rsub", "Clamp", "ClampMin"})
+    return logarithm.name != "Log" or source.name in ("Sigmoid", "Softmax")
 
 
 def _is_unit_vector(operation: Operation) -> bool:
