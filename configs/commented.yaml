@@ -71,6 +71,15 @@ trainer:
         # Reports initial weights and inputs whose size or sameness hinders learning.
         initial_scale: true
 
+        # Reports batches that are sorted by class, or repeated.
+        training_data: true
+
+        # Reports wrong modes, validation inputs that are prepared otherwise, and scores that are stuck.
+        evaluation: true
+
+        # Reports weights that are lost in saving or resuming, change while frozen, or differ by rank.
+        weight_integrity: true
+
         # Logs gradient histograms to TensorBoard.
         histograms:
           # Until this interval is first reached, they are written at steps 0, 10, 20, 40 and so on.

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from lightning_gradguard.checks.base import Check
     from lightning_gradguard.checks.batch_mixing import BatchMixing
     from lightning_gradguard.checks.constant_loss import ConstantLoss
+    from lightning_gradguard.checks.evaluation import Evaluation
     from lightning_gradguard.checks.gradcheck import GradCheck
     from lightning_gradguard.checks.gradient_scale import GradientScale
     from lightning_gradguard.checks.histograms import GradientHistograms
@@ -18,7 +19,9 @@ if TYPE_CHECKING:
     from lightning_gradguard.checks.missing_gradients import MissingGradients
     from lightning_gradguard.checks.non_finite import NonFinite
     from lightning_gradguard.checks.stale_weights import StaleWeights
+    from lightning_gradguard.checks.training_data import TrainingData
     from lightning_gradguard.checks.uncleared_gradients import UnclearedGradients
+    from lightning_gradguard.checks.weight_integrity import WeightIntegrity
     from lightning_gradguard.evidence.window import Window
     from lightning_gradguard.findings import Finding, GradGuardError, Location, ProbeResult
     from lightning_gradguard.guard import GradGuard
@@ -30,6 +33,7 @@ __all__ = [
     "BatchMixing",
     "Check",
     "ConstantLoss",
+    "Evaluation",
     "Finding",
     "GradCheck",
     "GradGuard",
@@ -46,7 +50,9 @@ __all__ = [
     "Recovery",
     "StaleWeights",
     "Symptom",
+    "TrainingData",
     "UnclearedGradients",
+    "WeightIntegrity",
     "Window",
     "explain",
     "probe",
@@ -65,6 +71,9 @@ _HOMES = {
     "InitialScale": "checks.initial_scale",
     "LearningRate": "checks.learning_rate",
     "LossInputs": "checks.loss_inputs",
+    "WeightIntegrity": "checks.weight_integrity",
+    "Evaluation": "checks.evaluation",
+    "TrainingData": "checks.training_data",
     "Location": "findings",
     "MissingGradients": "checks.missing_gradients",
     "NonFinite": "checks.non_finite",

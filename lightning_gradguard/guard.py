@@ -9,6 +9,7 @@ from typing import Any, Literal, cast
 from lightning_gradguard.checks.base import Check
 from lightning_gradguard.checks.batch_mixing import BatchMixing
 from lightning_gradguard.checks.constant_loss import ConstantLoss
+from lightning_gradguard.checks.evaluation import Evaluation
 from lightning_gradguard.checks.gradcheck import GradCheck
 from lightning_gradguard.checks.gradient_scale import GradientScale
 from lightning_gradguard.checks.histograms import GradientHistograms
@@ -18,7 +19,9 @@ from lightning_gradguard.checks.loss_inputs import LossInputs
 from lightning_gradguard.checks.missing_gradients import MissingGradients
 from lightning_gradguard.checks.non_finite import NonFinite
 from lightning_gradguard.checks.stale_weights import StaleWeights
+from lightning_gradguard.checks.training_data import TrainingData
 from lightning_gradguard.checks.uncleared_gradients import UnclearedGradients
+from lightning_gradguard.checks.weight_integrity import WeightIntegrity
 from lightning_gradguard.common.settings import SettingError, flag, one_of, positive_int, strings
 from lightning_gradguard.engine import failures
 from lightning_gradguard.engine import ignore as ignoring
@@ -38,6 +41,9 @@ CHECKS = (
     LossInputs,
     LearningRate,
     InitialScale,
+    TrainingData,
+    Evaluation,
+    WeightIntegrity,
 )
 CODES = (*(code for check in CHECKS for code in check.codes), *failures.CODES)
 
@@ -59,6 +65,9 @@ class GradGuard(EngineCallback):
         loss_inputs: Reports predictions and targets that do not suit the loss.
         learning_rate: Reports a rate that is too high or low, a schedule on the wrong clock, and steps uphill.
         initial_scale: Reports initial weights and inputs whose size or sameness hinders learning.
+        training_data: Reports batches that are sorted by class, or repeated.
+        evaluation: Reports wrong modes, validation inputs that are prepared otherwise, and scores that are stuck.
+        weight_integrity: Reports weights that are lost in saving or resuming, change while frozen, or differ by rank.
         histograms: Logs gradient histograms.
         extra_checks: Your own checks.
         ignore: Findings to drop: a code, a glob over module and parameter names, or ``code:glob``.
@@ -94,6 +103,9 @@ class GradGuard(EngineCallback):
         loss_inputs: LossInputs | bool = True,
         learning_rate: LearningRate | bool = True,
         initial_scale: InitialScale | bool = True,
+        training_data: TrainingData | bool = True,
+        evaluation: Evaluation | bool = True,
+        weight_integrity: WeightIntegrity | bool = True,
         histograms: GradientHistograms | bool = True,
         extra_checks: Sequence[Check] = (),
         ignore: str | Sequence[str] = (),
@@ -115,6 +127,9 @@ class GradGuard(EngineCallback):
             *_built_in("loss_inputs", loss_inputs, LossInputs),
             *_built_in("learning_rate", learning_rate, LearningRate),
             *_built_in("initial_scale", initial_scale, InitialScale),
+            *_built_in("training_data", training_data, TrainingData),
+            *_built_in("evaluation", evaluation, Evaluation),
+            *_built_in("weight_integrity", weight_integrity, WeightIntegrity),
             *_built_in("histograms", histograms, GradientHistograms),
             *_extra(extra_checks),
         ]

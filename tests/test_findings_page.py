@@ -35,8 +35,8 @@ def test_the_page_is_current():
     assert findings_page.PAGE.read_text(encoding="utf-8") == findings_page.page(), "run scripts/findings_page.py"
 
 
-def test_every_code_has_an_example():
-    assert {code for code, _ in findings_page.examples()} == set(CODES)
+def test_every_code_that_one_process_can_show_has_an_example():
+    assert {code for code, _ in findings_page.examples()} == set(CODES) - {"replica-drift"}
 
 
 @pytest.mark.parametrize(("code", "example"), EXAMPLES)

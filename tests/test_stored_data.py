@@ -22,6 +22,9 @@ from lightning_gradguard import GradGuard, StaleWeights
 FIXTURES = Path(__file__).parent / "fixtures"
 FAULTS = ["wrong-gradient", "detached-loss-term", "no-gradient", "uncleared-gradient"]
 HOMES = {
+    "TrainingData": "checks.training_data",
+    "Evaluation": "checks.evaluation",
+    "WeightIntegrity": "checks.weight_integrity",
     "InitialScale": "checks.initial_scale",
     "LearningRate": "checks.learning_rate",
     "LossInputs": "checks.loss_inputs",

@@ -6,12 +6,12 @@ from typing import Any
 import lightning as L
 import torch
 import transformers
-from running import BATCHES, QUIET
+from running import BATCHES, with_checkpoints
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 Fields = dict[str, Tensor]
-ROWS, WORDS, LENGTH, CLASSES = 400, 24, 8, 3
+ROWS, HELD_OUT, WORDS, LENGTH, CLASSES = 400, 16, 24, 8, 3
 
 
 def counting() -> Fields:
@@ -112,12 +112,20 @@ class Task(L.LightningModule):
         self.model, self.left_out = kind(kind.config_class(**settings)), left_out
         self.fields = make_data()
 
+    def _rows(self, chosen: range) -> Any:
+        return [{key: values[row] for key, values in self.fields.items()} for row in chosen]
+
     def train_dataloader(self) -> DataLoader[Fields]:
-        rows: Any = [{key: values[row] for key, values in self.fields.items()} for row in range(ROWS)]
-        return DataLoader(rows, batch_size=8, shuffle=True)
+        return DataLoader(self._rows(range(ROWS - HELD_OUT)), batch_size=8, shuffle=True)
+
+    def val_dataloader(self) -> DataLoader[Fields]:
+        return DataLoader(self._rows(range(ROWS - HELD_OUT, ROWS)), batch_size=8)
 
     def training_step(self, batch: Fields, batch_idx: int) -> Tensor:
         return self.model(**batch).loss
+
+    def validation_step(self, batch: Fields, batch_idx: int) -> None:
+        self.log("val_loss", self.model(**batch).loss)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         parameters = [parameter for name, parameter in self.named_parameters() if name not in self.left_out]
@@ -126,5 +134,5 @@ class Task(L.LightningModule):
 
 def train(name: str, callbacks: Sequence[L.Callback], left_out: Collection[str] = ()) -> Task:
     task = Task(name, left_out)
-    L.Trainer(**QUIET, max_steps=BATCHES, callbacks=list(callbacks)).fit(task)
+    L.Trainer(**with_checkpoints(callbacks), max_steps=BATCHES, num_sanity_val_steps=0).fit(task)
     return task

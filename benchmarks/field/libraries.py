@@ -13,8 +13,9 @@ import neuralforecast.models
 import numpy as np
 import pandas as pd
 import pytorch_forecasting
+import pytorch_lightning
 from neuralforecast.losses.pytorch import DistributionLoss
-from running import BATCHES, QUIET
+from running import BATCHES, VALIDATE_EVERY, with_checkpoints
 from torch import nn
 
 PAST, FUTURE = 12, 4
@@ -44,7 +45,7 @@ def with_pytorch_forecasting(kind: str, callbacks: list[Any], covariates: bool =
         **known,
     )
     model = getattr(pytorch_forecasting, kind).from_dataset(data, learning_rate=3e-3, **settings)
-    trainer = L.Trainer(**QUIET, max_steps=BATCHES, limit_val_batches=1, gradient_clip_val=0.1, callbacks=callbacks)
+    trainer = L.Trainer(**with_checkpoints(callbacks), max_steps=BATCHES, limit_val_batches=2, gradient_clip_val=0.1)
     trainer.fit(model, data.to_dataloader(batch_size=8), data.to_dataloader(train=False, batch_size=8))
     return model
 
@@ -58,18 +59,24 @@ def with_darts(kind: str, callbacks: list[Any], **settings: Any) -> nn.Module:
         output_chunk_length=FUTURE,
         batch_size=8,
         random_state=0,
-        pl_trainer_kwargs={**QUIET, "max_steps": BATCHES, "callbacks": callbacks},
+        pl_trainer_kwargs={**with_checkpoints(callbacks, pytorch_lightning), "max_steps": BATCHES},
         **settings,
     )
-    return model.fit(series).model
+    return model.fit(series, val_series=[each[-30:] for each in series]).model
 
 
 def with_neuralforecast(kind: str, callbacks: list[Any], **settings: Any) -> nn.Module:
     model = getattr(neuralforecast.models, kind)(
-        h=FUTURE, input_size=PAST, max_steps=BATCHES, windows_batch_size=16, callbacks=callbacks, **QUIET, **settings
+        h=FUTURE,
+        input_size=PAST,
+        max_steps=BATCHES,
+        windows_batch_size=16,
+        val_check_steps=VALIDATE_EVERY,
+        **with_checkpoints(callbacks, pytorch_lightning),
+        **settings,
     )
     forecaster = neuralforecast.NeuralForecast([model], freq=1)
-    forecaster.fit(seasons())
+    forecaster.fit(seasons(), val_size=2 * FUTURE)
     return forecaster.models[0]
 
 
@@ -81,8 +88,9 @@ def with_chemprop(passing: str, head: str, callbacks: list[Any]) -> nn.Module:
     data.cache = True
     predictor = getattr(chemprop.nn, head)(input_dim=32, hidden_dim=32)
     model = chemprop.models.MPNN(getattr(chemprop.nn, passing)(d_h=32), chemprop.nn.MeanAggregation(), predictor, True)
-    trainer = L.Trainer(**QUIET, max_epochs=BATCHES // 25, callbacks=callbacks)
-    trainer.fit(model, chemprop.data.build_dataloader(data, batch_size=8, seed=0))
+    trainer = L.Trainer(**with_checkpoints(callbacks), max_epochs=BATCHES // 25)
+    held_out = chemprop.data.build_dataloader(chemprop.data.MoleculeDataset(points[:16]), batch_size=8, shuffle=False)
+    trainer.fit(model, chemprop.data.build_dataloader(data, batch_size=8, seed=0), held_out)
     return model
 
 

@@ -3,8 +3,9 @@
 import contextlib
 import io
 import logging
+import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import lightning as L
@@ -19,6 +20,15 @@ QUIET: dict[str, Any] = {
     "enable_progress_bar": False,
     "enable_model_summary": False,
 }
+
+VALIDATE_EVERY = 30
+
+
+def with_checkpoints(callbacks: Sequence[Any], package: Any = L.pytorch) -> dict[str, Any]:
+    """Trainer arguments for a run that saves a checkpoint now and then, into a folder that goes with the callback."""
+    saver = package.callbacks.ModelCheckpoint((folder := tempfile.TemporaryDirectory()).name, every_n_train_steps=50)
+    saver.folder = folder
+    return {**QUIET, "enable_checkpointing": True, "callbacks": [*callbacks, saver]}
 
 
 @contextlib.contextmanager

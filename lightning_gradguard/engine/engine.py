@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -26,14 +26,18 @@ from lightning_gradguard.engine.ranks import Ranks
 from lightning_gradguard.engine.readers import FROM_READER, Readers
 from lightning_gradguard.engine.reports import Reports
 from lightning_gradguard.engine.results import Results
+from lightning_gradguard.engine.surroundings import Surroundings
 from lightning_gradguard.engine.windows import close_window
 from lightning_gradguard.evidence import step_hooks
+from lightning_gradguard.evidence.checkpoints import Contents, Restored, Saved, contents_of
+from lightning_gradguard.evidence.graph import Graphs
 from lightning_gradguard.evidence.histograms import merged
 from lightning_gradguard.evidence.leftovers import Leftovers
 from lightning_gradguard.evidence.losses import Losses
 from lightning_gradguard.evidence.model import Model, classes_of, is_compiled
 from lightning_gradguard.evidence.non_finite import NonFiniteStep
 from lightning_gradguard.evidence.optimizers import Optimizers
+from lightning_gradguard.evidence.outset import Outset, read_outset
 from lightning_gradguard.evidence.passes import Passes
 from lightning_gradguard.evidence.probes import Probes
 from lightning_gradguard.evidence.symmetry import EqualUnits
@@ -46,6 +50,7 @@ from lightning_gradguard.source.keeping import keep_sources
 from lightning_gradguard.tracing.origins import Origins
 
 _ITSELF = "GradGuard"
+_WITHOUT_GRADIENTS = {Losses, Optimizers, Validation}
 
 
 class Engine:
@@ -78,11 +83,18 @@ class Engine:
         self._joint: JointTracing | None = None
         self._state: dict[str, Any] = {}
         self._started = self._ended = self.finished = self._cut_short = False
-        self._edges = False, False
+        self._edges, self._outset = (False, False), Outset()
+        self._resumed_from: Contents | None = None
         self._lost_at: int | None = None
         self._origins, self._setting_up, self._listening = Origins(), ExitStack(), ExitStack()
         if options.trace:
             self._setting_up.enter_context(self._origins.watching())
+
+    def begin_fit(self) -> None:
+        """The model is in place, and no hook of the training has run."""
+        self.release()
+        if (module := self.host.module()) is not None and not self._started:
+            self._outset = self._failures.attempt("modes", read_outset, module) or Outset()
 
     def begin_batch(self, step: int, accumulating: bool, data: Any, index: int, last: bool) -> None:
         """An ``accumulating`` batch only adds to the gradients. ``index`` and ``last`` place it in its epoch."""
@@ -94,6 +106,10 @@ class Engine:
             with self._failures.undisturbed():
                 self._failures.attempt(_ITSELF, self._start)
         self._edges = index == 0, last
+        if self._resumed_from is not None:
+            contents, self._resumed_from = self._resumed_from, None
+            self._around(Surroundings.examine_resume, contents)
+        self._around(Surroundings.begin_batch, data, index, last)
         if not self._planner.resting:
             self._observe(Observer.begin_batch, data, index)
 
@@ -116,15 +132,27 @@ class Engine:
         if self._planner.closing:
             self._close_window(final=False)
             self._act()
+        self._around(Surroundings.after_step)
 
     def begin_validation(self) -> None:
-        self._observe(Observer.begin_validation)
+        self._around(Surroundings.begin_validation)
+
+    def begin_validation_batch(self, data: Any, index: int, loader: int) -> None:
+        self._around(Surroundings.begin_validation_batch, data, index, loader)
 
     def end_validation_batch(self, outputs: Any) -> None:
-        self._observe(Observer.end_validation_batch, outputs)
+        self._around(Surroundings.end_validation_batch, outputs)
 
     def end_validation(self) -> None:
-        self._observe(Observer.end_validation)
+        self._around(Surroundings.end_validation, self._running is not None and self._running[2].lost_at is None)
+
+    def note_saving(self, checkpoint: Mapping[str, Any]) -> None:
+        """Others may yet change it."""
+        self._around(Surroundings.note_checkpoint, checkpoint)
+
+    def note_loading(self, checkpoint: Mapping[str, Any]) -> None:
+        if not self._started and self._judge.wants(Restored):
+            self._resumed_from = self._failures.attempt("checkpoints", contents_of, checkpoint)
 
     def release(self) -> None:
         """Remove every hook and patch that was meant for the setup or for one batch."""
@@ -134,6 +162,8 @@ class Engine:
 
     def end_training(self) -> None:
         self.release()
+        self._around(Surroundings.examine_hooks)
+        self._around(Surroundings.examine_checkpoint)
         if self._started and not self._ended:
             self._cut_short = self._action.taken
             self._close_window(final=True)
@@ -148,6 +178,8 @@ class Engine:
                 if self._running is not None:
                     self._failures.attempt(_ITSELF, self._running[0].on_exception, exception)
         self.release()
+        if self._running is not None:
+            self._running[0].around.release()
         finished, self.finished = self.finished, True
         if finished or not (self._started or exception):
             return
@@ -184,11 +216,11 @@ class Engine:
         assert module is not None
         self._planner.can_trace = options.trace and not setup.unreadable
         if setup.unreadable:
-            lost = {kind for kinds in FROM_READER.values() for kind in kinds} - {Losses, Optimizers, Validation}
+            lost = {kind for kinds in FROM_READER.values() for kind in kinds} - _WITHOUT_GRADIENTS
             missing.update(dict.fromkeys(lost, setup.unreadable))
             self._failures.notices.append(skipped("gradients", f"only the loss is checked: {setup.unreadable}"))
         if setup.sharded:
-            for kind in (Leftovers, Passes, EqualUnits):
+            for kind in (Leftovers, Passes, EqualUnits, Saved, Restored):
                 missing.setdefault(kind, "the model is sharded")
             self._joint = JointTracing(self._planner)
         elif setup.clears_gradients:
@@ -196,16 +228,20 @@ class Engine:
                 missing.setdefault(kind, setup.clears_gradients)
         drops = skip_step is not None and (skip_step or self._action.ends_on("non-finite"))
         model = Model(classes_of(module), host.manual, setup.planned_steps, host.world_size, drops, setup.callbacks)
-        model = replace(model, plan=setup.plan)
-        self._failures.attempt("source", keep_sources, [*model.classes.values(), *model.callbacks])
+        replicated = setup.unreplicated is not None and self._ranks.connected
+        model = replace(
+            model, plan=setup.plan, overfits=setup.overfits, replicated=replicated, data_classes=setup.data_classes
+        )
+        self._failures.attempt("source", keep_sources, [*model.classes.values(), *model.callbacks, *model.data_classes])
         requests = self._requests if self._reports.takes_histograms else replace(self._requests, histograms=None)
-        parts = self._planner, self._failures, requests, self._judge.wants, self._origins
+        parts = self._planner, self._failures, requests, self._judge.wants, self._origins, self._outset
         readers = Readers(host, module, setup, model, *parts, may_replay=options.replay)
         diagnosis = self._reports.diagnosis
         readers.buffers_in_doubt = any(finding.code == "non-finite" for finding in diagnosis.inherited)
         ignores = None if skip_step else partial(diagnosis.ignore.drops, "non-finite")
         incidents = Incidents(readers, self._judge_at_once, ignores)
         self._running = Observer(readers, incidents, self._judge_at_once), readers, incidents
+        self._listening.callback(self._running[0].around.release)
         self._listening.enter_context(step_hooks.listening(self._running[0]))
 
     def _read_edge_of_epoch(self) -> None:
@@ -255,7 +291,7 @@ class Engine:
                 self._reports.histograms(histograms, readers.histograms)
             if (window := evidence.get(Window)) is not None:
                 self._lost_at = window.lost_at
-                failures.attempt(_ITSELF, self._reports.measure, window, self._planner)
+                failures.attempt(_ITSELF, self._reports.measure, window, evidence.get(Graphs), self._planner)
             # Once the weights are NaN, every other symptom is only a consequence.
             if evidence and self._lost_at is None:
                 self._exchange.post(step, self._judge.judge(evidence, final))
@@ -297,12 +333,16 @@ class Engine:
     def _observe(self, action: Callable[..., None], *arguments: Any) -> None:
         if self._running is not None:
             self._failures.attempt(_ITSELF, action, self._running[0], *arguments)
-            if _ITSELF in self._failures.failed:
+            if _ITSELF in self._failures.failed and self._running is not None:
                 self.release()
+                self._running[0].around.release()
         if self._failures.notices:
             self._exchange.say([])
         if self._reports.triggers and not self._action.needs_vote:
             self._act()
+
+    def _around(self, action: Callable[..., None], *arguments: Any) -> None:
+        self._observe(lambda observer: action(observer.around, *arguments))
 
     def _act(self) -> None:
         error = self._action.take(self._planner.step)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -30,6 +30,12 @@ class Setup:
         overlooked: If a parameter without a gradient ends the run, as under DDP: the names for which it does not.
         callbacks: The classes of whatever else the loop calls back.
         plan: The limits that the loop was given.
+        validates: Whether it has a validation.
+        overfits: Whether it is told to repeat a few batches.
+        splits_data: Whether each rank is meant to have batches of its own.
+        unreplicated: If the ranks are meant to have equal weights: the names for which they are not.
+        wrapped: The ``id`` of each parameter that the model had when DDP wrapped it.
+        data_classes: Those that provide the data, besides the model's.
     """
 
     planned_steps: int | None = None
@@ -39,6 +45,12 @@ class Setup:
     overlooked: Sequence[str] | None = None
     callbacks: Sequence[type] = ()
     plan: Plan = field(default_factory=Plan)
+    validates: bool = False
+    overfits: bool = False
+    splits_data: bool = False
+    unreplicated: Collection[str] | None = None
+    wrapped: frozenset[int] = frozenset()
+    data_classes: Sequence[type] = ()
 
 
 class Host(Protocol):

@@ -10,7 +10,7 @@ from lightning_gradguard.signals import Symptom
 _STOP_LEARNING = frozenset({
     "no-gradient", "zero-gradient", "stale-weights", "non-finite", "vanishing-gradient", "exploding-gradient",
     "wrong-gradient", "uncleared-gradient", "batch-mixing", "loss-input", "loss-broadcast", "output-range",
-    "learning-rate", "rising-loss", "bad-init", "input-scale",
+    "learning-rate", "rising-loss", "bad-init", "input-scale", "sorted-data",
 })  # fmt: skip
 _STATISTICAL = frozenset({"exploding-gradient", "vanishing-gradient", "learning-rate"})
 

@@ -16,6 +16,7 @@ from lightning_gradguard.engine.failures import untraced
 from lightning_gradguard.engine.incidents import Incidents
 from lightning_gradguard.engine.planner import Task
 from lightning_gradguard.engine.readers import Readers
+from lightning_gradguard.engine.surroundings import Surroundings
 from lightning_gradguard.evidence import step_hooks
 from lightning_gradguard.evidence.baseline import over_chance
 from lightning_gradguard.evidence.model import is_compiled
@@ -34,6 +35,9 @@ class Observer:
         readers: What collects the evidence.
         incidents: Told of whatever cannot wait for the end of a window.
         deliver: Takes evidence that is judged at once.
+
+    Attributes:
+        around: Follows what happens outside the training step.
     """
 
     def __init__(self, readers: Readers, incidents: Incidents, deliver: Callable[[object], object]) -> None:
@@ -42,6 +46,7 @@ class Observer:
         self._attempt = self._failures.attempt
         self._manual, self._readable = self._host.manual, not readers.setup.unreadable
         self._scales = self._host.loss_scale() is not None
+        self.around = Surroundings(readers, deliver)
         self._data: Any = None
         self._cleanup = ExitStack()
         self._passes = self._reads = 0
@@ -115,6 +120,7 @@ class Observer:
             self._attempt("GradGuard", self._before_update, optimizer)
 
     def after_update(self, optimizer: Optimizer) -> None:
+        self._attempt("GradGuard", self.around.after_step)
         if self._watches_updates and not self._sees_capture():
             readers, attempt = self._readers, self._attempt
             inspected = attempt("updates", readers.updates.after_step, optimizer)
@@ -170,21 +176,6 @@ class Observer:
         planner, divisor = self._planner, self._host.loss_divisor()
         self._attempt("losses", self._readers.losses.note_batch, planner.step, outputs, divisor, planner.closing)
 
-    def begin_validation(self) -> None:
-        if (reader := self._readers.validation) is not None:
-            self._attempt("validation", reader.begin, self._host.last_computed())
-
-    def end_validation_batch(self, outputs: Any) -> None:
-        if (reader := self._readers.validation) is not None:
-            self._attempt("validation", reader.note_batch, outputs)
-
-    def end_validation(self) -> None:
-        if (reader := self._readers.validation) is not None:
-            known = self._host.last_computed(), self._host.monitored(), self._readers.module
-            validation = self._attempt("validation", reader.take, *known)
-            if validation is not None and self._incidents.lost_at is None:
-                self._deliver(validation)
-
     def release(self) -> None:
         """Remove everything that was installed for the present batch."""
         if self._in_batch:
@@ -205,6 +196,8 @@ class Observer:
             unfrozen = readers.gradients.unfrozen(len(readers.table.tensors))
             # Taken here, these are the weights that the forward pass used, whatever overwrote them before it.
             attempt("updates", readers.updates.compare_weights, readers.table, unfrozen)
+            if readers.modes is not None:
+                attempt("modes", readers.modes.read, readers.module)
             if readers.symmetry is not None:
                 attempt("symmetry", readers.symmetry.read, readers.table)
         scale = self._host.loss_scale() if self._scales else None

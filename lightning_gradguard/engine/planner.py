@@ -27,6 +27,8 @@ _FIRST_GAP = 10
 _ROUND_INTERVAL = 1000
 # Enough for two turns of a generator that steps after every fifth batch.
 _PASS_BATCHES, _PASS_INTERVAL = 16, 500
+# Fingerprints come in runs, since workers repeat each other's batches in turn.
+_FIRST_BATCHES, _BATCH_RUN, _BATCH_INTERVAL = 64, 8, 500
 _MAX_SHARE = 0.001
 
 Task = Literal["graph", "unregistered", "curves", "probes", "mixing", "histograms"]
@@ -101,6 +103,7 @@ class Planner:
         closing: Whether the present batch ends a window.
         span: How many batches the present reading stands for.
         reads_graph: Whether the graphs of its losses are read.
+        reads_batch: Whether its fingerprint is taken.
         follows_passes: Whether its backward passes and optimizer steps are followed one by one.
         timings: Those of the tasks that are not done on every step.
         can_trace: Whether suspicions are followed up.
@@ -110,7 +113,7 @@ class Planner:
     def __init__(self, every_n_steps: int, manual: bool, requests: Requests) -> None:
         self.batches = self.step = 0
         self.resting = self.step_is_read = self.continues_step = self.accumulating = self.reading = self.closing = False
-        self.reads_graph = self.follows_passes = self.can_trace = self.compiled = False
+        self.reads_batch = self.reads_graph = self.follows_passes = self.can_trace = self.compiled = False
         self._graph_batch = 0
         self.span = 1
         self._every_n_steps, self._manual = every_n_steps, manual
@@ -148,6 +151,7 @@ class Planner:
         if not self.resting and self.take("graph"):
             self._graph_batch = self.batches
         self.reads_graph = self.batches <= self._graph_batch + 1  # two batches in a row, since losses may alternate
+        self.reads_batch = self.closing or self.batches <= _FIRST_BATCHES or self.batches % _BATCH_INTERVAL < _BATCH_RUN
         self.follows_passes = self._manual and (self.batches - 1) % _PASS_INTERVAL < _PASS_BATCHES
         if self.closing:
             length = max(_EARLY_LENGTH if self.batches < _EARLY_BATCHES else _LENGTH, 2 * self._every_n_steps)

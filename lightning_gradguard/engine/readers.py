@@ -15,13 +15,18 @@ from lightning_gradguard.engine.failures import Failures, skipped
 from lightning_gradguard.engine.host import Host, Setup
 from lightning_gradguard.engine.options import Requests
 from lightning_gradguard.engine.planner import Planner, Task
+from lightning_gradguard.evidence.batches import Batches, BatchReader, describe_loader
+from lightning_gradguard.evidence.checkpoints import CheckpointReader, Restored, Saved
 from lightning_gradguard.evidence.crashes import Crash
 from lightning_gradguard.evidence.epochs import EpochChange, EpochReader
+from lightning_gradguard.evidence.evaluation_noise import Evaluated, HookCalls
 from lightning_gradguard.evidence.gradients import GradientReader, Gradients
 from lightning_gradguard.evidence.graph import Graphs, LossGraph
 from lightning_gradguard.evidence.histograms import HistogramReader, Sample
+from lightning_gradguard.evidence.inputs import InputStatistics
 from lightning_gradguard.evidence.leftovers import LeftoverReader, Leftovers
 from lightning_gradguard.evidence.live_graph import LiveGraph
+from lightning_gradguard.evidence.logged import Logged, LoggedReader
 from lightning_gradguard.evidence.looks.layers import LayerReader
 from lightning_gradguard.evidence.looks.leaks import LeakReader
 from lightning_gradguard.evidence.looks.look import LayerLooks, LeakLooks, Looks, LossLooks
@@ -29,12 +34,15 @@ from lightning_gradguard.evidence.looks.reader import LookReader, Read, read_los
 from lightning_gradguard.evidence.losses import Losses, LossReader
 from lightning_gradguard.evidence.mixing import MixingReader, MixingTrials
 from lightning_gradguard.evidence.model import Model, classes_of, has_frozen_tables
+from lightning_gradguard.evidence.modes import ModeReader, Modes
 from lightning_gradguard.evidence.non_finite import NonFiniteStep, SpoiledBuffers, read_buffers
 from lightning_gradguard.evidence.numerics import local
 from lightning_gradguard.evidence.optimizers import OptimizerReader, Optimizers
+from lightning_gradguard.evidence.outset import Outset
 from lightning_gradguard.evidence.parameters import ParameterTable
 from lightning_gradguard.evidence.passes import Passes, PassReader
 from lightning_gradguard.evidence.probes import DefaultProbeReader, NamedProbeReader, Probes
+from lightning_gradguard.evidence.replicas import ReplicaReader, Replicas
 from lightning_gradguard.evidence.rounds import RoundReader
 from lightning_gradguard.evidence.sample_counts import sample_counts
 from lightning_gradguard.evidence.shards import Shard
@@ -42,7 +50,7 @@ from lightning_gradguard.evidence.symmetry import EqualUnits, SymmetryReader
 from lightning_gradguard.evidence.traces import TraceReader
 from lightning_gradguard.evidence.unregistered import find_unregistered
 from lightning_gradguard.evidence.updates import UpdateReader, Updates
-from lightning_gradguard.evidence.validation import Validation, ValidationReader
+from lightning_gradguard.evidence.validation import Validation
 from lightning_gradguard.evidence.window import Window
 from lightning_gradguard.tracing.origins import Origins
 from lightning_gradguard.tracing.sharding import Gathered
@@ -57,6 +65,14 @@ FROM_READER: dict[str, tuple[type, ...]] = {
     **{kind.__name__: (kind,) for kind in (LossLooks, LeakLooks, LayerLooks)},
     "symmetry": (EqualUnits,),
     "passes": (Passes,),
+    "modes": (Modes,),
+    "noise": (Evaluated,),
+    "hooks": (HookCalls,),
+    "inputs": (InputStatistics,),
+    "logged": (Logged,),
+    "batches": (Batches,),
+    "checkpoints": (Saved, Restored),
+    "replicas": (Replicas,),
     "leftovers": (Leftovers,),
     "epochs": (EpochChange,),
     "buffers": (SpoiledBuffers,),
@@ -91,6 +107,7 @@ class Readers:
         requests: Requests,
         wants: Callable[[type], bool],
         origins: Origins,
+        outset: Outset,
         may_replay: bool,
     ) -> None:
         self.host, self.module, self.setup, self.model = host, module, setup, model
@@ -100,7 +117,12 @@ class Readers:
         self.losses = LossReader(module, host.logged, requests.monitor, host.manual)
         shapes = host.true_shapes if setup.sharded else None
         self.traces = TraceReader(module, host.replay if may_replay else None, host.device, shapes)
-        self.validation = ValidationReader() if wants(Validation) else None
+        self.modes = ModeReader(outset.training) if wants(Modes) else None
+        self.batches = BatchReader() if wants(Batches) else None
+        self.logged = LoggedReader() if wants(Logged) else None
+        self.checkpoints: CheckpointReader | None = None
+        compares = model.replicated and wants(Replicas)
+        self.replicas = ReplicaReader(outset.trainable & setup.wrapped, setup.unreplicated or ()) if compares else None
         self.buffers_in_doubt = False
         self.leftovers = LeftoverReader() if wants(Leftovers) else None
         self.epochs = EpochReader() if wants(EpochChange) else None
@@ -148,19 +170,35 @@ class Readers:
         losses = attempt("losses", self.losses.take)
         optimizers = attempt("optimizers", self.optimizers.take, planner.step, table, self.host.schedulers())
         records: list[object] = [self.model, losses, optimizers]
+        # One wait for both.
+        unread = [each for reader in (*self._looks.values(), self.batches) if reader for each in reader.pending]
+        attempt("graphs", bring, unread)
+        if self.batches is not None:
+            records.append(
+                attempt("batches", self.batches.take, describe_loader(self.host.loader(), self.model.overfits))
+            )
+        if self.logged is not None:
+            records.append(
+                attempt("logged", self.logged.take, self.host.last_computed(), self.host.monitored(), planner.step)
+            )
         if not self.setup.unreadable:
+            records.append(self.modes and self.modes.take())
             held = table.parameters.registered if optimizers is None else optimizers.held
             held = held | self.optimizers.awaiting_hooks(table)
             averaged = self.model.world_size > 1 and not self.model.manual
             gradients = attempt("gradients", self.gradients.take, planner.step, table.parameters, held, final, averaged)
-            records += [gradients, attempt("updates", self.updates.take, table.tensors)]
+            updates = attempt("updates", self.updates.take, table.tensors)
+            records += [gradients, updates]
+            if self.checkpoints is not None and updates is not None and gradients is not None:
+                self.checkpoints.note_trained(
+                    table.parameters.select(updates.moved & (gradients.norms > 0).any(axis=0))
+                )
             self._tell_of_unreadable()
             if self.leftovers is not None:
                 records.append(attempt("leftovers", self.leftovers.take, table))
             if self.graphs is not None and "graphs" not in self.failures.failed:
                 records.append(Graphs(self.graphs))
                 self.graphs = []
-                attempt("graphs", bring, [each for reader in self._looks.values() for each in reader.pending])
                 for kind, reader in self._looks.items():
                     looks = attempt(kind.__name__, reader.take)
                     records.append(None if looks is None else kind(looks))

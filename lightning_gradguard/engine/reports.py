@@ -16,12 +16,15 @@ from lightning_gradguard.engine.judging import AnyCheck, Judge, name_of
 from lightning_gradguard.engine.options import Options
 from lightning_gradguard.engine.planner import Planner
 from lightning_gradguard.engine.results import Results
+from lightning_gradguard.evidence.graph import Graphs
 from lightning_gradguard.evidence.histograms import Histogram, HistogramReader
 from lightning_gradguard.evidence.numerics import FROZEN
+from lightning_gradguard.evidence.parameters import Mask, Parameters
 from lightning_gradguard.evidence.window import Window
 from lightning_gradguard.findings import SEVERITY_RANK, CheckStatus, Finding, ProbeResult
 from lightning_gradguard.reporting.report import Ending, Report
 from lightning_gradguard.reporting.reporter import Reporter
+from lightning_gradguard.reporting.trainable import frozen_output, what_trains
 from lightning_gradguard.signals import Recovery, Symptom
 
 Signal = Symptom | Recovery | ProbeResult
@@ -49,6 +52,8 @@ class Reports:
         self._reporter = Reporter(host.writers(), host.rank == 0, failures.attempt)
         self.takes_histograms = self._reporter.takes_histograms
         self._frozen: Sequence[str] = ()
+        self._trainable: tuple[Parameters, Mask] | None = None
+        self._output = ""
         self._errors = 0
         self.clear()
 
@@ -81,11 +86,14 @@ class Reports:
             self._share(aloud)
             self._publish(step)
 
-    def measure(self, window: Window, planner: Planner) -> None:
+    def measure(self, window: Window, graphs: Graphs | None, planner: Planner) -> None:
         if len(window.norms):
             frozen, parameters = window.norms.max(axis=0) == FROZEN, window.parameters
             self.diagnosis.parameters = parameters.select(~frozen)
             self._frozen = names.outermost(parameters.select(frozen), parameters.names)
+            self._trainable = parameters, frozen
+            if graphs is not None and graphs.fresh:
+                self._output = frozen_output(parameters, frozen, graphs.fresh[-1]) if frozen.any() else ""
         self._reporter.measure(window, each_parameter=bool(len(window.norms) and planner.take("curves", ahead=1)))
 
     def histograms(self, histograms: Sequence[tuple[int, Histogram]], reader: HistogramReader) -> None:
@@ -142,6 +150,7 @@ class Reports:
             probes=list(self._probes.values()),
             checks=self.statuses() if self.batches else (),
             frozen=self._frozen,
+            trains=what_trains(*self._trainable, self._output) if self._trainable else (),
             remarks=remarks,
         )
         self._reporter.publish(report)

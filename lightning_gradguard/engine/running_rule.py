@@ -10,12 +10,15 @@ import numpy as np
 
 from lightning_gradguard.common.plain import to_plain
 from lightning_gradguard.engine.rule import Rule, Verdict
+from lightning_gradguard.evidence.batches import Batches
 from lightning_gradguard.evidence.gradients import Gradients
 from lightning_gradguard.evidence.graph import Graphs
 from lightning_gradguard.evidence.leftovers import Leftovers
+from lightning_gradguard.evidence.logged import Logged
 from lightning_gradguard.evidence.looks.look import LayerLooks, LeakLooks, LossLooks
 from lightning_gradguard.evidence.losses import Losses
 from lightning_gradguard.evidence.model import Model
+from lightning_gradguard.evidence.modes import Modes
 from lightning_gradguard.evidence.optimizers import Optimizers
 from lightning_gradguard.evidence.parameters import Parameters, realign
 from lightning_gradguard.evidence.passes import Passes
@@ -32,7 +35,7 @@ Evidence = Mapping[type, Any]
 _BACKGROUND = (Model, Traces)
 # Other evidence comes only when something happens, so that its absence is no reason to doubt.
 _OF_EACH_WINDOW = {Gradients, Updates, Losses, Optimizers, Graphs, Leftovers, Window, Passes, EqualUnits}
-_OF_EACH_WINDOW |= {LossLooks, LeakLooks, LayerLooks}
+_OF_EACH_WINDOW |= {LossLooks, LeakLooks, LayerLooks, Modes, Batches, Logged}
 
 
 class RunningRule:

@@ -13,10 +13,12 @@ from lightning_gradguard.engine.incidents import Incidents
 from lightning_gradguard.engine.ranks import Ranks
 from lightning_gradguard.engine.readers import Readers
 from lightning_gradguard.evidence import shards
+from lightning_gradguard.evidence.batches import Batches
 from lightning_gradguard.evidence.gradients import Gradients
 from lightning_gradguard.evidence.histograms import Histogram, merged
 from lightning_gradguard.evidence.losses import Losses
 from lightning_gradguard.evidence.optimizers import Optimizers
+from lightning_gradguard.evidence.replicas import Replica, Replicas
 from lightning_gradguard.evidence.updates import Updates
 from lightning_gradguard.evidence.window import Window, window_of
 
@@ -31,6 +33,8 @@ class _View:
     losses: Losses | None = None
     shard: shards.Shard | None = None
     lost_at: int | None = None
+    replica: Replica | None = None
+    digests: Sequence[bytes] = ()
 
 
 def close_window(
@@ -42,10 +46,10 @@ def close_window(
     evidence, view = own or ({}, _View())
     views = ranks.gather(view)
     # One rank's shards alone would look like faults.
-    if not evidence or (view.shard is not None and len(views) < ranks.count):
+    if not evidence or readers is None or (view.shard is not None and len(views) < ranks.count):
         return {}, []
     with failures.undisturbed():
-        return failures.attempt("GradGuard", _join, evidence, view, views) or ({}, [])
+        return failures.attempt("GradGuard", _join, readers, evidence, view, views) or ({}, [])
 
 
 def _take(readers: Readers, incidents: Incidents, final: bool) -> tuple[dict[type, Any], _View]:
@@ -56,13 +60,24 @@ def _take(readers: Readers, incidents: Incidents, final: bool) -> tuple[dict[typ
         shard = readers.shard(evidence[Gradients], evidence[Updates], samples)
     elif readers.setup.sharded:
         evidence.pop(Gradients, None)
-    return evidence, _View(evidence.get(Losses), shard, incidents.lost_at)
+    known = readers.table, evidence.get(Gradients), evidence.get(Optimizers)
+    replica = readers.failures.attempt("replicas", readers.replicas.read, *known) if readers.replicas else None
+    digests = (
+        [each.digest for each in evidence[Batches].fresh] if Batches in evidence and readers.setup.splits_data else []
+    )
+    return evidence, _View(evidence.get(Losses), shard, incidents.lost_at, replica, digests)
 
 
-def _join(evidence: dict[type, Any], own: _View, views: Sequence[_View]) -> Closed:
+def _join(readers: Readers, evidence: dict[type, Any], own: _View, views: Sequence[_View]) -> Closed:
     lost_at, histograms = own.lost_at, []
     if own.losses is not None and len(views) > 1:
         evidence[Losses] = _mean(own.losses, [view.losses for view in views if view.losses is not None])
+    replicas = [view.replica for view in views if view.replica is not None]
+    if readers.replicas is not None and len(replicas) == len(views) > 1:
+        evidence[Replicas] = readers.replicas.compare(replicas)
+    if own.digests and len(views) > 1 and all(len(view.digests) == len(own.digests) for view in views):
+        equal = [sum(view.digests[at] == digest for view in views) - 1 for at, digest in enumerate(own.digests)]
+        evidence[Batches] = replace(evidence[Batches], on_other_ranks=equal)
     if own.shard is not None:
         lost_at = min((view.lost_at for view in views if view.lost_at is not None), default=None)
         whole = shards.whole(evidence.pop(Gradients), [view.shard for view in views])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -82,6 +83,15 @@ class LiveGraph:
             return torch.tensor(self.option(product, name), device="cpu")
         return self.saved(product, name)
 
+    def factor_of(self, operation: Operation) -> float:
+        """The plain number by which it multiplies its input; NaN if that is not what it does."""
+        if operation.name not in ("Mul", "Div") or operation.inputs[0] is None or len(operation.graded) > 1:
+            return math.nan
+        number = self.constant_of(operation)
+        if number is None or number.ndim or not number.is_cpu:
+            return math.nan
+        return float(number if operation.name == "Mul" else 1 / number)
+
     def leaf(self, operation: Operation) -> Tensor | None:
         tensor = getattr(self._nodes.get(operation), "variable", None)
         return tensor.detach() if tensor is not None and is_plain(tensor) else None
@@ -108,6 +118,8 @@ class LiveGraph:
 
     def weight_of(self, operation: Operation) -> Tensor | None:
         """How much each element of its result counts in the loss."""
+        if 0 in operation.shape:
+            return None
         if not is_plain(self.loss):
             self.unseen = self.unseen or NOT_SAVED
             return None

@@ -43,6 +43,9 @@ class Model:
         drops_non_finite_updates: Whether an update that holds a NaN is dropped.
         callbacks: The classes of the callbacks, also for searches.
         plan: The limits of the run.
+        overfits: Whether the loop is told to repeat a few batches.
+        replicated: Whether several ranks are meant to have equal weights.
+        data_classes: Those that provide the data, besides the model's.
     """
 
     classes: Mapping[str, type] = field(default_factory=lambda: {"": nn.Module})
@@ -52,6 +55,14 @@ class Model:
     drops_non_finite_updates: bool = False
     callbacks: Sequence[type] = ()
     plan: Plan = Plan()
+    overfits: bool = False
+    replicated: bool = False
+    data_classes: Sequence[type] = ()
+
+    @property
+    def all_classes(self) -> list[type]:
+        """Those of the modules, the root's first, and of the callbacks."""
+        return [*dict.fromkeys(self.classes.values()), *self.callbacks]
 
 
 def modules_of(model: nn.Module) -> dict[str, nn.Module]:

@@ -143,11 +143,23 @@ def checksums(tensors: Sequence[Tensor]) -> list[bytes | None]:
     return [None if each is None else next(fetched).numpy().tobytes() for each in sums]
 
 
-def _checksum(tensor: Tensor) -> Tensor:
+def bit_sums(tensors: Sequence[Tensor]) -> list[int | None]:
+    """Unlike a checksum's norm, they are the same on any hardware. None for a tensor that cannot be read."""
+    sums = [if_readable(_bit_sum, tensor.detach()) for tensor in tensors]
+    fetched = iter(_to_list([each for each in sums if each is not None]))
+    return [None if each is None else int(next(fetched)) for each in sums]
+
+
+def _bit_sum(tensor: Tensor) -> Tensor:
     values = stored_values(tensor)
     bits = values.view(_INTEGERS[values.element_size()])
+    return bits.sum(dtype=bits.dtype).long()
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    values = stored_values(tensor)
     norm = torch.linalg.vector_norm(widened(values)).float().nan_to_num()
-    return torch.stack([bits.sum(dtype=bits.dtype).long(), norm.view(torch.int32).long()])
+    return torch.stack([_bit_sum(values), norm.view(torch.int32).long()])
 
 
 def _spread(values: Tensor, count: int) -> Tensor:

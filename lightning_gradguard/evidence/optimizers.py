@@ -203,7 +203,7 @@ class OptimizerReader:
             max(reversed(own), key=lambda each: _advances(each[0])) if own else (None, False, 1)
         )
         if id(scheduler) not in history.schedules:
-            history.schedules = {id(scheduler): schedule_of(scheduler) if len(own) == 1 else None}
+            history.schedules = {id(scheduler): schedule_of(scheduler) if len(own) == 1 else Schedule()}
         return OptimizerState(
             name=type(optimizer).__name__,
             managed=optimizer in self.managed,

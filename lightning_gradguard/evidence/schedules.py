@@ -14,12 +14,16 @@ import torch
 from torch.optim import lr_scheduler
 
 from lightning_gradguard.common.failures import OWN_ERRORS
+from lightning_gradguard.evidence.parameters import Floats
 from lightning_gradguard.probing.confinement import copier_for
-from lightning_gradguard.probing.limits import Budget
+from lightning_gradguard.probing.limits import Budget, Inconclusive
 from lightning_gradguard.probing.sandbox import plain_autograd, sandbox
 
 _SPENT = 0.01
-_LONGEST = 10**8
+_WARMS_UP = 0.9
+_NEGLIGIBLE = 1e-6
+_LONGEST = 10**7
+_POINTS, _AFTER_THE_END = 200, 3
 _SECONDS = 1.0
 
 
@@ -41,10 +45,11 @@ class Schedule:
 
 
 def schedule_of(scheduler: Any) -> Schedule | None:
-    """None for a class that is not torch's own."""
+    """None if it cannot be read: its class is not torch's own, or its function is not plainly pure."""
     kind = type(scheduler)
     if kind is lr_scheduler.LambdaLR:
-        return _of_function(scheduler.lr_lambdas[0])
+        each = set(map(_of_function, dict.fromkeys(scheduler.lr_lambdas)))
+        return None if None in each else each.pop() if len(each) == 1 else Schedule()
     if kind is lr_scheduler.SequentialLR:
         return _of_sequence(scheduler)
     if kind is lr_scheduler.OneCycleLR:
@@ -57,13 +62,14 @@ def schedule_of(scheduler: Any) -> Schedule | None:
         ends = scheduler.end_factor <= _SPENT * scheduler.start_factor
         return Schedule(length=scheduler.total_iters, spent=scheduler.total_iters if ends else None)
     if kind in (lr_scheduler.LinearLR, lr_scheduler.ConstantLR):
-        return Schedule(warm_up=scheduler.total_iters)
+        share = scheduler.factor if kind is lr_scheduler.ConstantLR else scheduler.start_factor / scheduler.end_factor
+        return Schedule(warm_up=scheduler.total_iters * (share < _WARMS_UP))
     if kind in (lr_scheduler.StepLR, lr_scheduler.ExponentialLR, lr_scheduler.MultiStepLR) and 0 < scheduler.gamma < 1:
         drops = math.ceil(math.log(_SPENT) / math.log(scheduler.gamma) - 1e-9)
         if kind is lr_scheduler.MultiStepLR:
             return Schedule(spent=next(iter(sorted(scheduler.milestones.elements())[drops - 1 :]), None))
         return Schedule(spent=drops * getattr(scheduler, "step_size", 1))
-    return None
+    return Schedule() if kind.__module__.startswith("torch.") else None
 
 
 def _of_sequence(scheduler: Any) -> Schedule | None:
@@ -85,35 +91,54 @@ def _of_function(function: Callable[[int], float]) -> Schedule | None:
         copier = copier_for(lambda tensor, path: torch.empty(0, device="meta"), budget)
         try:
             copy = copier.copy(function)
+
+            def factor(count: int) -> float:
+                budget.check_time()
+                return float(copy(count))
+
             with sandbox(budget):
-                return _of_curve(
-                    lambda count: float(copy(count)), length if isinstance(length, int) and length > 0 else None
-                )
-        except OWN_ERRORS:
+                return _of_curve(factor, length if isinstance(length, int) and length > 0 else None)
+        except (Inconclusive, *OWN_ERRORS):
             return None
         finally:
             copier.close()
 
 
+def _sampled(factor: Callable[[int], float], last: int) -> tuple[list[int], Floats]:
+    """Counts grow slowly, and end with the rate: no clock can interrupt a power of integers once it has begun."""
+    counts, values = [0], [factor(0)]
+    for count in np.unique(np.geomspace(1, last, _POINTS).round().astype(int)).tolist():
+        counts.append(count)
+        values.append(factor(count))
+        if len(values) > _AFTER_THE_END and 0 < max(values[-_AFTER_THE_END:]) < _NEGLIGIBLE * max(values):
+            break
+    return counts, np.array(values)
+
+
 def _of_curve(factor: Callable[[int], float], length: int | None) -> Schedule | None:
-    counts = [0, *np.unique(np.geomspace(1, length or _LONGEST, 200).round().astype(int)).tolist()]
-    values = np.array([factor(count) for count in counts])
+    counts, values = _sampled(factor, length or _LONGEST)
+    if not np.isfinite(values).all():
+        return None
     falls = np.flatnonzero(np.diff(values) < 0)
     top = int(values[: falls[0] + 1].argmax() if len(falls) else values.argmax())
-    if not np.isfinite(values).all() or values[top] <= 0 or not values.min() < values[top]:
-        return None
-    around = counts[max(top - 1, 0)], counts[min(top + 1, len(counts) - 1)]
-    warm_up = _first(lambda count: factor(count + 1) <= factor(count) > values[0], *around) if top else 0
+    if values[top] <= 0 or not values.min() < values[top]:
+        return Schedule()
+
+    def between(first: int, last: int) -> tuple[int, int]:
+        return counts[max(first, 0)], counts[min(last, len(counts) - 1)]
+
+    warms_up = top and values[0] < _WARMS_UP * values[top]
+    warm_up = _first(lambda n: factor(n + 1) <= factor(n) > values[0], *between(top - 1, top + 1)) if warms_up else 0
     peak = max(values[top], factor(warm_up))
     last = int(np.flatnonzero(values > _SPENT * peak)[-1])
-    spent = _first(lambda n: factor(n) <= _SPENT * peak, *counts[last : last + 2]) if last + 1 < len(counts) else None
-    if length is None and len(falls):
-        # It ends where it first stops falling.
-        rests = falls[0] + np.flatnonzero(np.diff(values[falls[0] :]) >= 0)
-        bottom = int(rests[0]) if len(rests) and values[rests[0]] < peak / 4 else 0
-        if bottom and values[bottom:].max() - values[bottom] <= _SPENT * peak:
-            length = _first(lambda count: factor(count) <= values[bottom], *counts[bottom - 1 : bottom + 1])
-    return Schedule(warm_up, length, spent)
+    spent = _first(lambda n: factor(n) <= _SPENT * peak, *between(last, last + 1)) if last + 1 < len(counts) else None
+    # It ends where it first stops falling, unless that is only one stair of several.
+    rests = falls[0] + np.flatnonzero(np.diff(values[falls[0] :]) >= 0) if len(falls) and length is None else []
+    bottom = next(iter(rests), 0)
+    if not bottom or values[bottom] > peak / 4 or values[bottom:].min() < values[bottom] - 5 * _SPENT * peak:
+        return Schedule(warm_up, length, spent)
+    length = _first(lambda n: factor(n + 1) >= factor(n), *between(bottom - 1, bottom + 1))
+    return Schedule(warm_up, length, spent, repeats=bool(values[bottom:].max() > peak / 2))
 
 
 def _first(holds: Callable[[int], object], low: int, high: int) -> int:

@@ -42,6 +42,7 @@ def whole(gradients: Gradients, pieces: Sequence[Shard | None]) -> tuple[Gradien
         each[0],
         applied=_norm([updates.applied for updates in each], shares),
         moved=np.any([updates.moved for updates in each], axis=0),
+        frozen_moved=np.any([updates.frozen_moved for updates in each], axis=0),
         still=np.all([updates.still for updates in each] | (sizes == 0), axis=0) & sizes.any(axis=0),
         moved_share=_mean([updates.moved_share for updates in each], sizes),
         sizes=_mean([updates.sizes for updates in each], sizes),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_gradguard.common.devices import Pending, known, results
-from lightning_gradguard.evidence.numerics import checksums, gradient_norms, gradient_norms_later
+from lightning_gradguard.evidence.numerics import FROZEN, checksums, gradient_norms, gradient_norms_later
 from lightning_gradguard.evidence.optimizers import tensors_of
 from lightning_gradguard.evidence.parameters import Floats, Mask, ParameterTable
 from lightning_gradguard.evidence.weights import SAMPLE, WeightSample, sample_weights, touched_elements
@@ -37,6 +37,7 @@ class Updates:
         ratios: The size of that step's update relative to the weights, from a sample.
         decaying: That update did little but pull the weights towards zero.
         sizes: The root mean square of the weights at that step.
+        frozen_moved: That step changed it, although it required no gradient.
         uphill: One number, in the first windows: the mean cosine of the weights' change with the gradient before it.
     """
 
@@ -48,6 +49,7 @@ class Updates:
     ratios: Floats
     decaying: Mask
     sizes: Floats
+    frozen_moved: Mask = field(default_factory=lambda: np.zeros(1, dtype=bool))
     uphill: float = math.nan
 
 
@@ -108,7 +110,10 @@ class UpdateReader:
     def before_step(self, optimizer: Optimizer, may_overflow: bool) -> None:
         """Inspect the step that the optimizer is about to make. Only a norm that ``may_overflow`` is read at once."""
         self.done.add(optimizer)
-        tensors = [tensor for tensor in tensors_of(optimizer) if tensor.requires_grad and not is_lazy(tensor)]
+        held = [tensor for tensor in tensors_of(optimizer) if not is_lazy(tensor)]
+        # Torch's optimizers pass over what has no gradient.
+        careful = type(optimizer).__module__.startswith("torch.")
+        tensors = [each for each in held if each.requires_grad or each.grad is not None or not careful]
         # A fused optimizer divides by the loss scale itself.
         scale = getattr(optimizer, "grad_scale", None)
         scale = scale.reshape(()) if isinstance(scale, Tensor) else None
@@ -132,7 +137,14 @@ class UpdateReader:
         self._moves, self.done = None, WeakSet()
         applied, ratios, decaying, sizes = steps.T
         uphill, self._uphill = self._uphill, math.nan
-        return Updates(moved, share, still, replaced, applied, ratios, decaying > 0, sizes, uphill)
+        frozen = applied == FROZEN
+        frozen_moved, (applied, ratios, sizes) = (
+            frozen & (ratios > 0),
+            np.where(frozen, np.nan, [applied, ratios, sizes]),
+        )
+        return Updates(
+            moved, share, still, replaced, applied, ratios, (decaying > 0) & ~frozen, sizes, frozen_moved, uphill
+        )
 
     def _take_samples(self, tensors: Sequence[Tensor]) -> None:
         """Of the weights, and in the first windows of the gradients, which tell the direction of the next change."""

@@ -25,6 +25,7 @@ def document(report: Report) -> dict[str, Any]:
         "probes": to_plain(list(report.probes)),
         "checks": to_plain(list(report.checks)),
         "frozen": list(report.frozen),
+        "trains": list(report.trains),
         "remarks": list(report.remarks),
     }
 

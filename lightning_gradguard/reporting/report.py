@@ -29,6 +29,7 @@ class Report:
         batches: How many batches this call of ``fit`` has seen.
         ending: How training has ended, if it has. It is ``"stopped"`` only by ``action``.
         frozen: The modules and parameters that require no gradient.
+        trains: A line or two on which weights learn.
         remarks: Further lines for the summary.
     """
 
@@ -39,6 +40,7 @@ class Report:
     probes: Sequence[ProbeResult] = ()
     checks: Sequence[CheckStatus] = ()
     frozen: Sequence[str] = ()
+    trains: Sequence[str] = ()
     remarks: Sequence[str] = ()
 
     @property

@@ -21,7 +21,6 @@ if log.level == logging.NOTSET:
 
 _LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_MAX_FROZEN = 12
 
 
 class Terminal(Writer):
@@ -46,11 +45,7 @@ def _summary(report: Report) -> str:
 def summary_lines(report: Report) -> list[str]:
     width = max((len(status.check) for status in report.checks), default=0)
     lines = [f"{status.check:<{width}}  {status}" for status in report.checks]
-    if report.frozen:
-        more = len(report.frozen) - _MAX_FROZEN
-        listed = ", ".join(f"`{name}`" for name in report.frozen[:_MAX_FROZEN])
-        lines.append(f"frozen: {listed}" + f" and {more} more" * (more > 0))
-    return [*lines, *report.remarks]
+    return [*lines, *report.trains, *report.remarks]
 
 
 def _say(level: int, text: str) -> None:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 from types import CodeType
 from typing import TypeVar
 
 from lightning_gradguard.findings import Location
-from lightning_gradguard.source.frames import Frame
+from lightning_gradguard.source.files import source_of
+from lightning_gradguard.source.frames import Frame, origin_of
 from lightning_gradguard.source.locate import locate_node, syntax_of
 from lightning_gradguard.source.search import expression_at, methods_of
 
@@ -16,6 +19,8 @@ _Node = TypeVar("_Node", bound=ast.AST)
 _RATE = re.compile(r"\b(lr|learning_rate|step_size)\b")
 _FREEZES = re.compile(r"\.requires_grad = (?!True$)|\.requires_grad_\((?!(True)?\))|\.freeze\(\)")
 _UPDATES = re.compile(r"^(?![^\s(]*\.grad\b)\S+( [-+]= |\.(add|sub|copy)_\(|\.data = ).*\.grad\b")
+_LOADER = re.compile(r"(Loader|(?<!train_data)loader)\(")
+_NOT_FOR_TRAINING = re.compile(r"(?<![a-z])(val|valid\w*|test|eval|held|dev)(?![a-z])", re.IGNORECASE)
 _NON_FINITE = re.compile(
     r"(\{'loss': )?(?P<tensor>\w+\.\w*tensor\()?(float\('(nan|inf)'\)|(\w+\.)?(nan|inf))((, .*)?\))?\}?",
     re.IGNORECASE,
@@ -32,6 +37,46 @@ def freezes_in(kind: type) -> list[Location]:
     """Where the methods of a class may switch off ``requires_grad``."""
     statements = [*nodes_in(kind, ast.Assign), *nodes_in(kind, ast.Expr)]
     return [locate_node(code, node) for code, node in statements if _FREEZES.search(ast.unparse(node))]
+
+
+def statements_in(kind: type, pattern: re.Pattern[str]) -> list[Location]:
+    """The simple statements in the methods of a class whose text has the pattern."""
+    simple = (each for each in nodes_in(kind, ast.stmt) if not hasattr(each[1], "body"))
+    return [locate_node(code, node) for code, node in simple if pattern.search(ast.unparse(node))]
+
+
+def loader_line(kinds: Sequence[type]) -> Location | None:
+    """Where a ``train_dataloader`` method makes its loader, or else the one call in the first class's file that may."""
+    found = (each for kind in kinds for each in statements_in(kind, _LOADER))
+    if (in_method := next((each for each in found if each.function.endswith("train_dataloader")), None)) is not None:
+        return in_method
+    code = next((code for code in methods_of(kinds[0]) if origin_of(code.co_filename) == "user"), None)
+    source = code and source_of(code)
+    if code is None or source is None or source.tree is None:
+        return None
+    calls = [
+        node
+        for node in ast.walk(source.tree)
+        if isinstance(node, ast.Call) and _LOADER.search(f"{ast.unparse(node.func)}(")
+    ]
+    statements = {call: source.lines[call.lineno - 1] + ast.unparse(call) for call in calls}
+    calls = [call for call, text in statements.items() if not _NOT_FOR_TRAINING.search(text)]
+    if len(calls) != 1:
+        return None
+    around = [
+        node for node in ast.walk(source.tree) if isinstance(node, ast.FunctionDef) and calls[0] in ast.walk(node)
+    ]
+    return replace(locate_node(code, calls[0]), function=around[-1].name if around else "<module>")
+
+
+def generator_line(kind: type) -> Location | None:
+    """Where the methods of a class make or seed a random generator."""
+    return next(iter(calls_in(kind, "default_rng|RandomState|Random|Generator|(manual_)?seed")), None)
+
+
+def text_at(frame: Frame) -> str:
+    node = expression_at(frame)
+    return "" if node is None else ast.unparse(node)
 
 
 def non_finite_return(kind: type, method: str, tensor: bool) -> Location | None:

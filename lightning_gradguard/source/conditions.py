@@ -9,10 +9,9 @@ from types import CodeType
 from lightning_gradguard.source.calls import nodes_in
 from lightning_gradguard.source.frames import Frame, Stack
 from lightning_gradguard.source.locate import syntax_of
-from lightning_gradguard.source.search import expression_at
+from lightning_gradguard.source.search import expression_at, functions_of
 
 _STEPS = re.compile(r"(?<!sched)(?<!scheduler)(?<!sch)\.step\(")
-_ADVANCES = re.compile(r"sch.*\.step(_update)?$|lr_schedulers$", re.IGNORECASE)
 _COUNTER = re.compile("global_step|current_epoch")
 _CLOCK = re.compile(r"(?<![a-z])(epoch|step|it|iter|iteration|(n|num)_(steps|iters|updates))(?![a-z])")
 
@@ -56,11 +55,19 @@ def steps_in_phases(kind: type) -> bool:
 
 
 def scheduler_steps_in(kind: type) -> list[bool]:
-    """For each mention of a scheduler outside the set-up, whether its method tests the epoch or the step."""
-    tests = nodes_in(kind, ast.Compare)
-    timed = {code for code, test in tests if _phases(test) or _COUNTER.search(ast.unparse(test))}
-    calls = [(code, call) for code, call in nodes_in(kind, ast.Call) if not code.co_name.startswith("configure_")]
-    return [code in timed for code, call in calls if _ADVANCES.search(ast.unparse(call.func))]
+    """For each function outside the set-up that may step a scheduler, whether it tests the epoch or the step."""
+    definitions = (syntax_of(code) for code in functions_of(kind) if not code.co_name.startswith("configure_"))
+    return [
+        any(_phases(each) or _COUNTER.search(ast.unparse(each)) for each in nodes if isinstance(each, ast.Compare))
+        for nodes in (list(ast.walk(definition)) for definition in definitions if definition)
+        if any(_may_advance(ast.unparse(each)) for each in nodes if isinstance(each, ast.Attribute))
+    ]
+
+
+def _may_advance(attribute: str) -> bool:
+    owner, _, name = attribute.rpartition(".")
+    steps = name in ("step", "step_update") and "opt" not in owner.lower() and owner not in ("self", "super()")
+    return steps or name in ("lr_schedulers", "lr_scheduler_configs")
 
 
 def _skips_a_step(code: CodeType, branch: ast.If) -> bool:

@@ -11,8 +11,8 @@ from lightning_gradguard.common import names
 from lightning_gradguard.findings import Location
 from lightning_gradguard.source.builders import builder_of
 from lightning_gradguard.source.frames import origin_of
-from lightning_gradguard.source.locate import code_of, locate_node, syntax_of
-from lightning_gradguard.source.search import definition_of, methods_of
+from lightning_gradguard.source.locate import locate_node, syntax_of
+from lightning_gradguard.source.search import definition_of, functions_of
 
 CONSTANT = "constant_?|zeros?_?|ones_?|fill_|full|(zeros|ones|full)_like|repeat|expand"
 RANDOM = "(trunc_)?normal_?|uniform_?|randn?(_like)?|mul_|(xavier|kaiming|orthogonal).*"
@@ -47,13 +47,8 @@ def _may_give(call: ast.Call, size: float) -> bool:
 
 
 def _setting_up(kind: type) -> Iterator[CodeType]:
-    """The user's methods outside the step, and the functions that they name."""
-    for code in methods_of(kind):
-        if origin_of(code.co_filename) == "user" and not code.co_name.endswith(("forward", "_step")):
-            yield code
-            scope = getattr(getattr(kind, code.co_name, None), "__globals__", {})
-            named = filter(None, (code_of(scope.get(name)) for name in code.co_names))
-            yield from (each for each in named if origin_of(each.co_filename) == "user")
+    own = (code for code in functions_of(kind) if origin_of(code.co_filename) == "user")
+    return (code for code in own if not code.co_name.endswith(("forward", "_step")))
 
 
 def _calls(code: CodeType, pattern: str) -> Iterator[tuple[ast.stmt, ast.Call]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import inspect
 import re
 import sys
 from collections.abc import Iterator, Mapping
@@ -31,6 +32,18 @@ def methods_of(kind: type) -> Iterator[CodeType]:
             code = code_of(member) if is_method else None
             if code is not None and origin_of(code.co_filename) != "framework":
                 yield code
+
+
+def functions_of(kind: type) -> Iterator[CodeType]:
+    """Those, and the user's own functions that they name."""
+    for code in methods_of(kind):
+        yield code
+        method = (
+            inspect.unwrap(method) if callable(method := inspect.getattr_static(kind, code.co_name, None)) else None
+        )
+        named = (getattr(method, "__globals__", {}).get(name) for name in code.co_names)
+        codes = (code_of(each) for each in named if inspect.isfunction(each))
+        yield from (each for each in codes if each is not None and origin_of(each.co_filename) == "user")
 
 
 def assignments(kind: type, attribute: str, unregistered: bool = False) -> list[Location]:

@@ -6,13 +6,13 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_gradguard.source.arguments import numbers_of
@@ -54,7 +54,10 @@ class Origins:
         tables = vars(_thread).setdefault("tables", {})
         tables[self] = self._stacks
         try:
-            with wrapped(Optimizer, "__init__", _noting), wrapped(LRScheduler, "__init__", _noting):
+            with ExitStack() as patches:
+                # The last does not call its base's constructor.
+                for kind in (Optimizer, LRScheduler, ReduceLROnPlateau):
+                    patches.enter_context(wrapped(kind, "__init__", _noting))
                 yield
         finally:
             tables.pop(self, None)

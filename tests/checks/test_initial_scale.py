@@ -104,6 +104,11 @@ class NormalisedPixels(Classifier):
         return super().forward(128 + 40 * x)
 
 
+class ScaledBehindTheLayer(Classifier):
+    def forward(self, x):
+        return self.head((self.encoder[0](40 * x) / 40).tanh())
+
+
 class SmallWeightsForPixels(Classifier):
     def __init__(self):
         super().__init__()
@@ -114,7 +119,16 @@ class SmallWeightsForPixels(Classifier):
 
 
 @pytest.mark.parametrize(
-    "kind", [ZeroHead, ConstantHiddenLayer, ScaledAtRunTime, CosineHead, NormalisedPixels, SmallWeightsForPixels]
+    "kind",
+    [
+        ZeroHead,
+        ConstantHiddenLayer,
+        ScaledAtRunTime,
+        CosineHead,
+        NormalisedPixels,
+        ScaledBehindTheLayer,
+        SmallWeightsForPixels,
+    ],
 )
 def test_a_start_that_only_looks_bad_passes(kind):
     assert str(status_of(watch(InitialScale(), kind(), steps=20))) == "passed"

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 
 import pytest
 import torch
@@ -99,8 +100,15 @@ def warm_up_then_cosine(step):
         (lambda o: schedulers.MultiStepLR(o, [9], 0.1), Schedule()),
         (lambda o: schedulers.LambdaLR(o, lambda step: min(1, (step + 1) / 500)), Schedule(499)),
         (lambda o: schedulers.LambdaLR(o, warm_up_then_cosine), Schedule(120, 1000, 944)),
-        (lambda o: schedulers.LambdaLR(o, lambda step: 1), None),
-        (lambda o: schedulers.ReduceLROnPlateau(o), None),
+        (lambda o: schedulers.LambdaLR(o, lambda step: 1), Schedule()),
+        (lambda o: schedulers.ReduceLROnPlateau(o), Schedule()),
+        (lambda o: schedulers.ConstantLR(o, 1.0, 100), Schedule()),
+        (lambda o: schedulers.LambdaLR(o, lambda epoch: 1 / 10 ** (epoch // 30)), Schedule(spent=60)),
+        (
+            lambda o: schedulers.LambdaLR(o, lambda n: (1 + math.cos(math.pi * n / 300)) / 2),
+            Schedule(0, 300, None, True),
+        ),
+        (lambda o: schedulers.LambdaLR(o, lambda step: os.getpid() / os.getpid()), None),
         (
             lambda o: schedulers.SequentialLR(
                 o, [schedulers.LinearLR(o, 0.1, 1, 5), schedulers.CosineAnnealingLR(o, 20)], [5]
@@ -179,6 +187,14 @@ class StepsItEachEpoch(ManualClassifier):
         self.lr_schedulers().step()
 
 
+class StepsItByAnotherName(ManualClassifier):
+    def on_train_epoch_end(self):
+        self.decay.step()
+
+    def on_fit_start(self):
+        self.decay = vars(self.trainer.strategy)["lr_scheduler_configs"][0].scheduler
+
+
 class StepsItLater(ManualClassifier):
     def on_train_epoch_end(self):
         if self.current_epoch >= 8:
@@ -192,6 +208,7 @@ class StepsItLater(ManualClassifier):
         (ManualClassifier, 10, "never stepped"),
         (StepsItEachEpoch, 300, "counted in steps"),
         (StepsItEachEpoch, 10, None),
+        (StepsItByAnotherName, 10, None),
         (StepsItLater, 2, None),
         (StepsItByHand, 300, None),
     ],
@@ -200,6 +217,12 @@ def test_a_scheduler_that_the_user_steps_is_judged_by_its_pace(base, length, wor
     model = with_schedule(lambda o: schedulers.CosineAnnealingLR(o, length), "epoch", base)
     check = watch(LearningRate(), model, steps=110, max_epochs=10)
     assert [words in finding.message for finding in alerts(check)] == [True] * bool(words)
+
+
+def test_a_schedule_that_cannot_be_read_does_not_pass():
+    assert "cannot be read" in skipped(
+        watch(LearningRate(), scheduled(lambda step: os.getpid() / os.getpid()), steps=3)
+    )
 
 
 # The direction
@@ -254,6 +277,16 @@ def repulsion_beside_an_unknown_term(model, x, y):
 def density_with_a_learned_shape(model, x, y):
     degrees, mean, scale = model(x).unbind(1)
     return -torch.distributions.StudentT(3 + F.softplus(degrees), mean, F.softplus(scale)).log_prob(x[:, 0]).mean()
+
+
+@downhill
+def rewards_of_zero_and_minus_one(model, x, y):
+    return -(model(x).log_softmax(1).gather(1, y[:, None]) * -(x[:, :1] > 0).float()).mean()
+
+
+@downhill
+def one_advantage_for_an_episode(model, x, y):
+    return F.cross_entropy(model(x), y) * -x[0, 0].abs().item()
 
 
 @downhill

@@ -208,6 +208,23 @@ def missing_labels_without_weight(model, x, y):
 
 
 @correct
+def nothing_selected(model, x, y):
+    scores = model(x)
+    picked = scores[0].log_softmax(0).gather(0, y[0])
+    return F.l1_loss(scores[y > 5], x[y > 5, :3], reduction="sum") - picked
+
+
+@correct
+def first_class_beside_a_little_padding(model, x, y):
+    return F.cross_entropy(model(x), torch.zeros_like(y).masked_fill(torch.arange(16) > 13, -100))
+
+
+@correct
+def weighted_dice(model, x, y):
+    return dice(model(x).sigmoid(), 5 * tags(x))
+
+
+@correct
 def proper_dice(model, x, y):
     return dice(model(x).sigmoid(), tags(x))
 

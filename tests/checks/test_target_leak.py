@@ -95,6 +95,12 @@ def autoencoder(model, text):
 
 
 @honest
+def autoencoder_that_embeds_once(model, text):
+    hidden = model.embedding(text)
+    return model.predict(model.rnn(hidden[:, :-1])[0] + hidden.mean(1, keepdim=True), text[:, 1:])
+
+
+@honest
 def parallel_autoencoder(model, text):
     return model.predict(model(text, is_causal=False), text)
 

@@ -52,6 +52,8 @@ class RisingLoss(LookRule):
 
     code = "rising-loss"
     needs = (LossLooks, Traces, Updates, Optimizers, Model)
+    confirmations = 3
+    senses: set[bool] = unsaved(set)
     cosines: list[float] = unsaved(list)
     unjudged: list[Look] = unsaved(list)
     competing: bool = unsaved(bool)
@@ -75,7 +77,9 @@ class RisingLoss(LookRule):
         # The direction shows a window after the first looks.
         self.unjudged = [*self.unjudged, *_agreeing(looks.fresh)][-4:]
         self.competing |= compete(optimizers)
-        if self.competing or len(self.cosines) < _FEWEST_UPDATES:
+        # A sign that changes from batch to batch is that of a reward.
+        self.senses |= {each.lower_is_better for look in self.unjudged for each in look.of(Signs)}
+        if self.competing or len(self.senses) > 1 or len(self.cosines) < _FEWEST_UPDATES:
             return
         if self._climbs and not self.climber:
             self.climber = _climber(optimizers, model)

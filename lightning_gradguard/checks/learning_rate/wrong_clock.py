@@ -10,6 +10,7 @@ from lightning_gradguard.engine.rule import Rule, Verdict, unsaved
 from lightning_gradguard.evidence.model import Model, Plan
 from lightning_gradguard.evidence.optimizers import Optimizers, OptimizerState
 from lightning_gradguard.evidence.schedules import Schedule
+from lightning_gradguard.signals import Undecided
 from lightning_gradguard.source.calls import overrides
 from lightning_gradguard.source.conditions import scheduler_steps_in
 
@@ -59,7 +60,10 @@ class WrongClock(Rule):
     by_hand: bool | None = unsaved(lambda: None)
 
     def judge(self, optimizers: Optimizers, model: Model) -> Iterator[Verdict]:
-        for optimizer in (each for each in optimizers if each.schedule is not None):
+        for optimizer in (each for each in optimizers if each.scheduler):
+            if optimizer.schedule is None:
+                yield Undecided(f"the course of `{optimizer.scheduler}` cannot be read from its settings")
+                continue
             if self.by_hand is None:
                 own = model.classes[""]
                 self.by_hand = model.manual or bool(scheduler_steps_in(own)) or overrides(own, "lr_scheduler_step")
@@ -67,7 +71,6 @@ class WrongClock(Rule):
             if per_epoch is None:
                 continue
             judge = _by_epoch if per_epoch else _by_step
-            assert optimizer.schedule is not None
             if optimizer.scheduler_frequency == 1 and (found := judge(optimizer, optimizer.schedule, model)):
                 name = callee(optimizer.scheduler_origin) or optimizer.scheduler
                 pace = "once an epoch" if not per_epoch else "after each optimizer step"
@@ -121,8 +124,9 @@ def _by_step(optimizer: OptimizerState, schedule: Schedule, model: Model) -> _Mi
             f"swings up and down every {2 * length} steps" if schedule.repeats else f"is spent after {length} steps"
         )
         return _Mismatch(message, f"its length is {length}, as is the number of epochs, so the rate {effect}", hint)
-    if spent is not None and spent <= (plan.steps / 5 if plan.steps else min(plan.per_epoch or 0, _SOON)):
-        note = f"the rate is down to a hundredth after {spent}{f' of {plan.steps}' * bool(plan.steps)} steps"
+    steps = model.planned_steps
+    if spent is not None and spent <= (steps / 5 if steps else min(plan.per_epoch or 0, _SOON)):
+        note = f"the rate is down to a hundredth after {spent}{f' of {steps}' * bool(steps)} steps"
         return _Mismatch(
             "is spent long before the run ends", note, f"if it is counted in epochs, {hint}; or else {_ESTIMATE}"
         )

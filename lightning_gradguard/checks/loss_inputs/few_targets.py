@@ -58,6 +58,10 @@ class FewTargets(LookRule):
 def _what_is_ignored(targets: Ignored) -> str:
     if not targets.counted:
         return "every target"
-    if targets.only_class is not None and _FEWEST <= targets.counted < targets.total:
+    # A little padding beside one class is common: the first, in a contrastive loss, or the background.
+    most_or_a_class = targets.counted <= _HALF * targets.total or (
+        targets.index in (0, 1) and targets.counted < targets.total
+    )
+    if targets.only_class is not None and targets.counted >= _FEWEST and most_or_a_class:
         return f"every target but those of class {targets.only_class}"
     return f"every target of {targets.empty:.0%} of the samples" if targets.empty >= _MOST else ""

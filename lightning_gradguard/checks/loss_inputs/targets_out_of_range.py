@@ -13,7 +13,7 @@ from lightning_gradguard.evidence.looks.target_range import TargetRange
 from lightning_gradguard.signals import Symptom
 
 _SOME = 0.002
-_MASK_LEVEL = 1.5
+_MASK_LEVEL = 60
 _MOSTLY = 0.7
 
 
@@ -51,7 +51,7 @@ class TargetsOutOfRange(LookRule):
 
 
 def _is_mask(targets: TargetRange) -> bool:
-    """A product with probabilities may also be an expected value."""
+    """A product with probabilities may also be an expected value, or hold a weight for the foreground."""
     return targets.lowest == 0 and targets.highest > _MASK_LEVEL and targets.at_ends > _MOSTLY
 
 

@@ -10,14 +10,13 @@ from lightning_gradguard.common import names
 from lightning_gradguard.engine.rule import Rule, Verdict
 from lightning_gradguard.evidence.model import Model
 from lightning_gradguard.evidence.validation import Validation
-from lightning_gradguard.findings import Location
 from lightning_gradguard.signals import Symptom
-from lightning_gradguard.source.calls import calls_in, non_finite_return
+from lightning_gradguard.source.calls import non_finite_return
 from lightning_gradguard.source.locate import locate_function
+from lightning_gradguard.source.logging_calls import logging_line
 
 _LOSS = re.compile(r"loss|(?<![a-z])(nll|r?mse|mae|ce|bce|kl|elbo|cost)(?![a-z])", re.IGNORECASE)
 _TOTAL = re.compile(r"(val[a-z]*[_/.])?loss([_/.](val\w*|epoch))?", re.IGNORECASE)
-_ADDED_BY_LIGHTNING = re.compile(r"(_step|_epoch)?(/dataloader_idx_\d+)?$")
 _HINT = (
     "look for NaNs in the validation data, and at what `validation_step` does differently from `training_step`, "
     "such as a `log` of raw scores or a mean over nothing"
@@ -72,7 +71,7 @@ class NonFiniteValidation(Rule):
             message = f"a NaN in {{subjects}} spoils {what} in validation"
             return self.warning(message, buffers, hint=hint, cause="buffers")
         step = locate_function(getattr(model.classes[""], "validation_step", None))
-        line = _logging_line(model, logged[0]) if logged else None
+        line = logging_line(model.classes[""], logged[0]) if logged else None
         return self.warning(
             f"validation gives NaN or Inf for {'{subjects}' if logged else what}",
             logged,
@@ -81,9 +80,3 @@ class NonFiniteValidation(Rule):
             hint=_HINT,
             cause="validation",
         )
-
-
-def _logging_line(model: Model, name: str) -> Location | None:
-    quoted = re.compile(f"[\"']{re.escape(_ADDED_BY_LIGHTNING.sub('', name))}[\"']")
-    calls = [call for method in ("log", "log_dict") for call in calls_in(model.classes[""], method)]
-    return next((call for call in calls if quoted.search(call.source)), None)

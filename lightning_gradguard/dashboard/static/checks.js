@@ -10,7 +10,9 @@ export function checksCard(report) {
   if (!report?.checks.length) return null;
   const frozen = report.frozen.slice(0, MAX_FROZEN).map((name) => `\`${name}\``);
   if (report.frozen.length > MAX_FROZEN) frozen.push(`and ${number(report.frozen.length - MAX_FROZEN)} more`);
-  const remarks = [frozen.length > 0 && `frozen: ${frozen.join(", ")}`, ...report.remarks].filter(Boolean);
+  // Reports of 0.1.0 list only what is frozen.
+  const trains = report.trains ?? (frozen.length > 0 ? [`frozen: ${frozen.join(", ")}`] : []);
+  const remarks = [...trains, ...report.remarks];
   const open = report.findings.filter((finding) => finding.resolved_step === null);
   const tone = ({ outcome, detail }) =>
     outcome === "found" ? open.find((finding) => detail.includes(finding.code))?.severity : TONES[outcome];

@@ -49,7 +49,7 @@ def class_losses(live: LiveGraph) -> Iterator[ClassLoss]:
         if each.name.startswith("NllLoss") and (targets := live.saved(each, "target")) is not None:
             ignored = signed(live.option(each, "ignore_index"))
             yield ClassLoss(each, min(1, len(each.graded[0].shape) - 1), targets, targets != ignored, ignored)
-        elif each.name == "Gather" and each.shape[each.dims[0]] == 1 and _takes_logarithms(each):
+        elif each.name == "Gather" and each.shape and each.shape[each.dims[0]] == 1 and _takes_logarithms(each):
             targets, weight = live.saved(each, "index"), live.weight_of(each)
             if targets is not None and weight is not None:
                 yield ClassLoss(each, each.dims[0], targets, weight != 0)

@@ -35,6 +35,7 @@ _KINDS = {
 _PASSING = RESHAPES | SELECTIONS | {"Add", "UnsafeSplit", "Expand", "Cat", "Relu", "LeakyRelu", "Gelu", "Silu"}
 _NORMALISING = re.compile("Norm|^Var|^Std")
 _MAX_SEQUELS = 32
+_SCALED_DOWN = 0.5
 _MAX_FIRST, _MAX_LAYERS = 6, 200
 _ROWS, _COLUMNS = 64, 1024
 _HIGH_LOSS = 3
@@ -115,14 +116,16 @@ def _read(live: LiveGraph, begins: bool) -> Iterator[Pending[object]]:
             takers.setdefault(source, []).append(operation)
     for layer in [layer for layer in layers if layer.is_first][:_MAX_FIRST]:
         if read := _numbers(live, layer, _ROWS, _COLUMNS):
-            facts = layer.weight.parameter, _sequel(layer.operation, takers), live.stack(layer.operation)
+            facts = layer.weight.parameter, _sequel(live, layer.operation, takers), live.stack(layer.operation)
             yield Pending(partial(_first_layer, _inputs_of(layer), *facts), *read)
     if begins and (chance := compare_with_chance(live)) is not None:
         if chance.lowest < _HIGH_LOSS:
             yield known(Start(chance))
             return
         found = {layer: read for layer in layers if (read := _numbers(live, layer, 16, 64))}
-        known_of = [(layer.weight.parameter, _inputs_of(layer), _sequel(layer.operation, takers)) for layer in found]
+        known_of = [
+            (layer.weight.parameter, _inputs_of(layer), _sequel(live, layer.operation, takers)) for layer in found
+        ]
         yield Pending(partial(_start, chance, known_of), *(tensor for read in found.values() for tensor in read))
 
 
@@ -157,14 +160,14 @@ def _numbers(live: LiveGraph, layer: _Layer, rows: int, columns: int) -> tuple[T
     return given[chosen], sample(weight, ELEMENTS).square().mean().sqrt()
 
 
-def _sequel(layer: Operation, takers: dict[Operation, list[Operation]]) -> Sequel:
+def _sequel(live: LiveGraph, layer: Operation, takers: dict[Operation, list[Operation]]) -> Sequel:
     if "Rnn" in layer.name:
         return "saturating"
     pending = list(takers.get(layer, ()))
     for taker in pending:
         onward = taker.name in _PASSING and len(pending) < _MAX_SEQUELS
         pending += [each for each in takers.get(taker, ()) if each not in pending] if onward else []
-    if any(_NORMALISING.search(taker.name) for taker in pending):
+    if any(_NORMALISING.search(taker.name) or abs(live.factor_of(taker)) < _SCALED_DOWN for taker in pending):
         return "normalised"
     return "saturating" if any(taker.name in ("Tanh", "Sigmoid") for taker in pending) else "other"
 

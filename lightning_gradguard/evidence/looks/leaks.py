@@ -149,11 +149,17 @@ def _follow(live: LiveGraph, loss: ClassLoss, matches: list[_Match]) -> tuple[Le
     if any(match.shift and kinds.get(match.lookup, "") is None for match in matches):
         return None, settled
     for lookup, kind in kinds.items():
-        if kind is not None:
+        if kind is not None and not (kind == "future" and _is_source_too(live, lookup)):
             # All that comes after the fault passes on nothing for later places, and all before it does.
             clean = [each for each in mixers if kind == "future" and read.get(each) == 0 and lookup in behind([each])]
             return Leak(kind, live.stack(min(clean, key=live.order, default=loss.operation))), True
     return None, settled
+
+
+def _is_source_too(live: LiveGraph, lookup: Operation) -> bool:
+    """An autoencoder may embed its text once, encode all of it, and feed its decoder a slice."""
+    takers = [each for each in live.graph.operations if lookup in each.inputs]
+    return len(takers) > 1 and any(each.name == "Slice" for each in takers)
 
 
 def _places(match: _Match) -> dict[int, int]:

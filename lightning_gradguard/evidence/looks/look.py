@@ -46,7 +46,7 @@ class Looks:
 
 
 class LossLooks(Looks):
-    """At what the loss is given: ``Squashed``, ``Scores``, ``TargetRange``, ``Ignored``, ``Reach`` and ``Signs``."""
+    """At what the loss is given: ``Squashed``, ``Scores``, ``TargetRange``, ``Ignored``, ``Reach``, and so on."""
 
 
 class LeakLooks(Looks):

@@ -38,7 +38,7 @@ _CLAMPS = {
     "ClampMax": ("", "max"),
 }
 _AFFINE = RESHAPES | SELECTIONS | {"Add", "Sub", "Rsub", "Neg", "Mul", "Div"}
-_FEWEST = 16
+_FEWEST = 4
 _SAMPLES_PER_FACTOR = 8
 
 
@@ -134,7 +134,7 @@ def _reach(
 ) -> Reach | None:
     given, errors, factors = read[:, (read[2] != 0) & np.isfinite(read).all(axis=0)]
     # A factor for each element is a mask on a signal, which is not meant to reach every target.
-    if given.size < _FEWEST or len(np.unique(factors)) > given.size / _SAMPLES_PER_FACTOR:
+    if given.size < _FEWEST or len(np.unique(factors)) > max(1, given.size / _SAMPLES_PER_FACTOR):
         return None
     wanted = given - errors / factors**2
     excess = np.abs(wanted - wanted.clip(*bounds))

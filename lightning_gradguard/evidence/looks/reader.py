@@ -10,6 +10,7 @@ import torch
 from lightning_gradguard.common.devices import Pending, results
 from lightning_gradguard.evidence.live_graph import LiveGraph
 from lightning_gradguard.evidence.looks.ignored import read_ignored
+from lightning_gradguard.evidence.looks.labels import read_labels
 from lightning_gradguard.evidence.looks.look import Look
 from lightning_gradguard.evidence.looks.reach import read_reach
 from lightning_gradguard.evidence.looks.scores import read_scores
@@ -52,5 +53,5 @@ class LookReader:
 
 def read_loss(live: LiveGraph) -> Iterator[Pending[object]]:
     live.note_compiled(list(live.graph.tail))
-    for read in (read_squashed, read_scores, read_target_range, read_ignored, read_reach, read_signs):
+    for read in (read_squashed, read_scores, read_target_range, read_ignored, read_reach, read_signs, read_labels):
         yield from read(live)

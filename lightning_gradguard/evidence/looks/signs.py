@@ -55,11 +55,13 @@ def read_signs(live: LiveGraph) -> Iterator[Pending[Signs | None]]:
     if not 0 < len(measures) <= _MAX_MEASURES or not _are_all(graph, measures):
         return
     summaries = [_summary(live, operation, name) for operation, name in measures.items()]
-    if all(summary is not None for summary in summaries):
+    products = [each for each in graph.tail if each.name in ("Mul", "Div") and len(each.graded) == 1]
+    products = [each for each in products if each not in measures]
+    if all(summary is not None for summary in summaries) and (rewarded := _has_rewards(live, products)) is not None:
         first, name = next(iter(measures.items()))
         minus = [each for each in graph.tail if each.name == "Neg" and name in _ERRORS.values() and live.stack(each)]
         finish = partial(_signs, list(measures.values()), live.stack([*minus, first][0]))
-        yield Pending(finish, *(summary for summary in summaries if summary is not None))
+        yield Pending(finish, rewarded, *(summary for summary in summaries if summary is not None))
 
 
 def _measures(live: LiveGraph) -> dict[Operation, str]:
@@ -117,6 +119,17 @@ def _within(graph: LossGraph, start: Operation) -> list[Operation]:
     return within
 
 
+def _has_rewards(live: LiveGraph, products: list[Operation]) -> Tensor | None:
+    """Whether any factor without a gradient is negative, other than a plain minus one."""
+    factors = [live.constant_of(each) for each in products if 0 not in each.shape]
+    flags = [(each.min() < 0) & ((each.min() != -1) | bool(each.ndim)) for each in factors if each is not None]
+    if len(flags) < len(factors):
+        return None
+    on_device = [flag for flag in flags if not flag.is_cpu]
+    on_cpu = any(bool(flag) for flag in flags if flag.is_cpu)
+    return torch.stack(on_device).any() | on_cpu if on_device else torch.tensor(on_cpu, device="cpu")
+
+
 def _summary(live: LiveGraph, operation: Operation, name: str) -> Tensor | None:
     """The lowest and highest weight in the loss; the lowest that is not zero; the ends of the targets."""
     weight = live.weight_of(operation)
@@ -129,7 +142,9 @@ def _summary(live: LiveGraph, operation: Operation, name: str) -> Tensor | None:
     )
 
 
-def _signs(names: list[str], stack: Stack, *summaries: Floats) -> Signs | None:
+def _signs(names: list[str], stack: Stack, rewarded: Floats, *summaries: Floats) -> Signs | None:
+    if rewarded:
+        return None
     signs = set()
     for name, (lowest, highest, least, *targets) in zip(names, summaries, strict=True):
         # Weights that differ from sample to sample are rewards, which may have any sign.

@@ -57,20 +57,11 @@ def probabilities_behind(live: LiveGraph, operation: Operation, steps: int = _MA
     if operation.name in _INNER:
         return operation
     keeps = operation.name in _WITHIN_RANGE or any(part in operation.name for part in _RESAMPLING)
-    if not steps or not ((keeps and None not in operation.inputs[:1]) or _shrinks(live, operation)):
+    # A temperature makes them smaller. A larger factor gives bounded logits, which some recipes mean to have.
+    if not steps or not ((keeps and None not in operation.inputs[:1]) or 0 < live.factor_of(operation) <= 1):
         return None
     found = [probabilities_behind(live, source, steps - 1) for source in operation.graded]
     return found[0] if found and all(found) else None
-
-
-def _shrinks(live: LiveGraph, operation: Operation) -> bool:
-    """As a temperature does. A larger factor makes bounded logits, which some recipes mean to have."""
-    if operation.name not in ("Mul", "Div") or operation.inputs[0] is None or len(operation.graded) > 1:
-        return False
-    factor = live.constant_of(operation)
-    if factor is None or factor.ndim or not factor.is_cpu:
-        return False
-    return 0 < float(factor) <= 1 if operation.name == "Mul" else float(factor) >= 1
 
 
 def _is_prediction(live: LiveGraph, operation: Operation) -> bool:

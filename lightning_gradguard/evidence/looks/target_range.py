@@ -73,14 +73,22 @@ def products_of(graph: LossGraph, names: tuple[str, ...]) -> list[Operation]:
 
 
 def overlaps(graph: LossGraph) -> list[Operation]:
-    """Products of probabilities and targets whose sum is divided by something that also depends on the model."""
+    """Products of probabilities and targets whose sum is divided by a sum that also depends on the model."""
     passing = KEEPING | {"Mul", "Add", "Sum", "Mean"}
     return [
         product
         for product in products_of(graph, ("Sigmoid", "Softmax"))
         if any(taker.name in ("Sum", "Mean") for taker in graph.takers(product))
-        if any(taker.name == "Div" and len(taker.graded) == 2 for taker in graph.takers(product, passing))
+        if any(_divides_by_a_union(taker) for taker in graph.takers(product, passing))
     ]
+
+
+def _divides_by_a_union(operation: Operation) -> bool:
+    is_ratio = operation.name == "Div" and len(operation.graded) == 2
+    return is_ratio and operation.graded[1].before(KEEPING | {"Sum", "Mean", "Clamp", "ClampMin"}).name in (
+        "Add",
+        "Sub",
+    )
 
 
 def _read(

@@ -23,6 +23,7 @@ from lightning_gradguard.hosts.lightning.axis import logging_step
 from lightning_gradguard.hosts.lightning.host import TrainerHost, accumulates
 from lightning_gradguard.hosts.lightning.packages import EitherCallback
 from lightning_gradguard.hosts.lightning.strategies import at_worker_exit
+from lightning_gradguard.hosts.lightning.testing_stage import EvaluationWatch
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -40,6 +41,7 @@ class EngineCallback(EitherCallback):
     # Set without `__init__`, so that a user's check need not call it.
     _engines: WeakKeyDictionary[Trainer, Engine]
     _engine: Engine | None = None  # the latest of those
+    _evaluation: EvaluationWatch | None = None
     _results: Results
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -68,7 +70,7 @@ class EngineCallback(EitherCallback):
         return {"format": PICKLE_FORMAT, "attributes": self._attributes(), "results": self._results.state()}
 
     def _attributes(self) -> dict[str, Any]:
-        left_out = ("_engine", "_engines", "_results", *_LENT_BY_LIGHTNING)
+        left_out = ("_engine", "_engines", "_evaluation", "_results", *_LENT_BY_LIGHTNING)
         return {name: value for name, value in vars(self).items() if name not in left_out}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -91,6 +93,7 @@ class EngineCallback(EitherCallback):
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
+            self._watch_evaluation(trainer, pl_module, stage)
             return
         ours = _ours(trainer, pl_module)
         earlier, self._engine = self._engines.pop(trainer, None), None
@@ -120,16 +123,29 @@ class EngineCallback(EitherCallback):
         if earlier and isinstance(earlier.host, TrainerHost) and earlier.host.is_continued_by(trainer, pl_module):
             engine.restore(earlier.state())
 
+    def _watch_evaluation(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        ours = [callback for callback in cast(Any, trainer).callbacks if isinstance(callback, EngineCallback)]
+        if stage != "predict" and self in ours and self is _leader(ours) and _can_lead(self):
+            checks = [check for callback in ours for check in callback._checks()]
+            self._evaluation = EvaluationWatch(trainer, module, checks, self._options() or Options())
+
+    def _end_evaluation(self) -> None:
+        watch, self._evaluation = self._evaluation, None
+        known = {(finding.code, finding.location) for finding in self._results.findings}
+        if watch is not None and (fresh := [f for f in watch.finish() if (f.code, f.location) not in known]):
+            self._results.update([*self._results.findings, *fresh], self._results.probes)
+
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A check with a `setup` of its own first gets here.
         for callback in _ours(trainer, pl_module):
             if engine := callback._engines.get(trainer):
-                engine.release()
+                engine.begin_fit()
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._let_go_of_module()
+        self._end_evaluation()
         if stage == "fit" and (engine := self._engines.get(trainer)):
             engine.finish()  # the Tuner ends its fit without `on_fit_end`
 
@@ -147,10 +163,14 @@ class EngineCallback(EitherCallback):
         # `state_dict` is not told which Trainer asks, and gives the state of the latest.
         if (engine := self._engines.get(trainer)) is not self._engine and "callbacks" in checkpoint:
             checkpoint["callbacks"][self.state_key] = {} if engine is None else engine.state()
+        if engine is not None:
+            engine.note_saving(checkpoint)
 
     @override
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._engine, states = self._engines.get(trainer), checkpoint["callbacks"]
+        if self._engine is not None:
+            self._engine.note_loading(checkpoint)
         if self._engine is not None and self.state_key not in states:
             # Another of our callbacks may have led the run that wrote it.
             saved = (states.get(callback.state_key) for callback in _ours(trainer, pl_module))
@@ -203,6 +223,15 @@ class EngineCallback(EitherCallback):
             engine.begin_validation()
 
     @override
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._evaluation is not None:
+            self._evaluation.begin_batch(batch)
+        elif engine := self._engines.get(trainer):
+            engine.begin_validation_batch(batch, batch_idx, dataloader_idx)
+
+    @override
     def on_validation_batch_end(
         self,
         trainer: Trainer,
@@ -212,8 +241,12 @@ class EngineCallback(EitherCallback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if engine := self._engines.get(trainer):
+        if self._evaluation is not None:
+            self._evaluation.end_batch()
+        elif engine := self._engines.get(trainer):
             engine.end_validation_batch(outputs)
+
+    on_test_batch_start, on_test_batch_end = on_validation_batch_start, on_validation_batch_end
 
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -234,6 +267,7 @@ class EngineCallback(EitherCallback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if engine := self._engines.get(trainer):
             engine.finish(exception)
+        self._end_evaluation()
         self._let_go_of_module()
 
     def _let_go_of_module(self) -> None:

@@ -60,6 +60,12 @@ class TrainerHost:
             overlooked=None if self.manual else strategies.rejects_unused_parameters(trainer),
             callbacks=[type(callback) for callback in cast(Any, trainer).callbacks],
             plan=plan,
+            validates=trainer.enable_validation,
+            overfits=bool(cast(Any, trainer).overfit_batches),
+            splits_data=strategies.splits_data(trainer),
+            unreplicated=strategies.unreplicated_parameters(trainer),
+            wrapped=frozenset(map(id, getattr(trainer.strategy.model, "_module_parameters", ()))),
+            data_classes=[type(each) for each in [cast(Any, trainer).datamodule] if each is not None],
         )
 
     def writers(self) -> Mapping[str, Writer]:

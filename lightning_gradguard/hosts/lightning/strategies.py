@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_gradguard.common.names import class_names
+from lightning_gradguard.common.names import class_names, clean
 from lightning_gradguard.evidence.parameters import Floats
 
 if TYPE_CHECKING:
@@ -65,6 +65,23 @@ def rejects_unused_parameters(trainer: Trainer) -> list[str] | None:
     if not isinstance(wrapper, DistributedDataParallel) or wrapper.find_unused_parameters or wrapper.static_graph:
         return None
     return list(wrapper.parameters_to_ignore)
+
+
+def unreplicated_parameters(trainer: Trainer) -> set[str] | None:
+    """If DDP is meant to keep the ranks' weights equal: the names that it is told to leave alone."""
+    wrapper, strategy = trainer.strategy.model, trainer.strategy
+    if not isinstance(wrapper, DistributedDataParallel) or trainer.world_size < 2:
+        return None
+    hooks = [getattr(strategy, "_ddp_comm_hook", None), *(hook for hook, _ in getattr(wrapper, "_comm_hooks", ()))]
+    kinds = [getattr(hook, "__name__", "") for hook in hooks] + [type(each).__name__ for each in trainer.optimizers]
+    averages_later = any("localsgd" in name.lower() or name == "noop_hook" for name in kinds)
+    whole = wrapper.process_group.size() == trainer.world_size
+    return {clean(name) for name in wrapper.parameters_to_ignore} if whole and not averages_later else None
+
+
+def splits_data(trainer: Trainer) -> bool:
+    """Under tensor parallelism, ranks share their batches."""
+    return trainer.world_size > 1 and bool({"DDPStrategy", "FSDPStrategy"} & set(class_names(trainer.strategy)))
 
 
 def reduction_is_unfinished(model: object) -> bool | None:

@@ -1,0 +1,132 @@
+"""Fingerprints of the batches that reach the model. No loader is iterated, and no batch is kept."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import data as loading
+
+from lightning_gradguard.common.devices import Pending, results
+from lightning_gradguard.evidence.parameters import Floats
+from lightning_gradguard.tracing.fits import is_plain
+from lightning_gradguard.tracing.magnitudes import unobserved
+from lightning_gradguard.tracing.operations import tensors_of_batch
+
+_MAX_FIELDS = 8
+MAX_LABELS = 256
+_FEWEST_ROWS = 4
+_USUAL_SAMPLERS = (loading.SequentialSampler, loading.RandomSampler, loading.DistributedSampler)
+
+
+@dataclass(frozen=True)
+class Loader:
+    """What the training loader says of itself.
+
+    Attributes:
+        workers: How many processes load for this rank.
+        dataset: The class of its data set.
+        streams: That is an iterable one.
+        shuffles: Its sampler does.
+        repeats_on_purpose: It has a sampler of the user's own, or the loop is told to overfit.
+    """
+
+    workers: int = 0
+    dataset: type = object
+    streams: bool = False
+    shuffles: bool = False
+    repeats_on_purpose: bool = False
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """One batch.
+
+    Attributes:
+        index: Its place in the epoch.
+        digest: Equal for equal batches; empty if it holds no more than a number for each sample.
+        same_rows: It has several rows, all of them the same.
+        labels: For each tensor with one number per sample, by its place in the batch: the first numbers.
+    """
+
+    step: int
+    index: int
+    digest: bytes
+    same_rows: bool
+    labels: Mapping[int, Floats] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Those that were read in a window.
+
+    Attributes:
+        on_other_ranks: For each, how many other ranks had an equal one; empty if ranks are not meant to differ.
+    """
+
+    fresh: Sequence[Fingerprint]
+    loader: Loader
+    on_other_ranks: Sequence[int] = ()
+
+
+class BatchReader:
+    def __init__(self) -> None:
+        self._unread: list[Pending[Fingerprint]] = []
+
+    @property
+    def pending(self) -> Sequence[Pending[Fingerprint]]:
+        return self._unread
+
+    def read(self, data: Any, step: int, index: int) -> None:
+        with unobserved():
+            fields = fields_of(data)
+            labels = {
+                at: each.detach().reshape(-1)[:MAX_LABELS] for at, each in fields.items() if each.numel() == len(each)
+            }
+            summaries = [_summary(each.detach()) for at, each in fields.items() if at not in labels]
+            parts = [*summaries, *(each.to(torch.float32, copy=True) for each in labels.values())]
+            self._unread.append(Pending(partial(_fingerprint, step, index, list(labels)), *parts))
+
+    def take(self, loader: Loader) -> Batches:
+        unread, self._unread = self._unread, []
+        return Batches(results(unread), loader)
+
+
+def fields_of(data: Any) -> dict[int, Tensor]:
+    """The tensors of a batch that can be read, by their place."""
+    return {at: each for at, each in enumerate(tensors_of_batch(data)[:_MAX_FIELDS]) if is_plain(each) and each.ndim}
+
+
+def describe_loader(loader: object, overfits: bool) -> Loader:
+    if not isinstance(loader, loading.DataLoader):
+        return Loader(repeats_on_purpose=overfits)
+    streams, sampler = isinstance(loader.dataset, loading.IterableDataset), loader.sampler
+    usual = streams or (
+        type(sampler) in _USUAL_SAMPLERS and type(loader.batch_sampler) in (loading.BatchSampler, type(None))
+    )
+    shuffles = isinstance(sampler, loading.RandomSampler) or getattr(sampler, "shuffle", False) is True
+    return Loader(loader.num_workers, type(loader.dataset), streams, shuffles, overfits or not usual)
+
+
+def _summary(tensor: Tensor) -> Tensor:
+    """Whether its elements differ and its rows do not, and a few sums that tell it from another."""
+    sums = tensor.sum(tuple(range(1, tensor.ndim)), dtype=torch.float32)
+    first, last = tensor[0], tensor[-1]
+    varies = (first != first[(0,) * first.ndim]).any() | (sums != sums[0]).any()
+    # Rows with equal sums may still differ, as one-hot ones do.
+    same = (sums == sums[0]).all() & (first == last).all() & (first == tensor[len(tensor) // 2]).all()
+    columns = first.reshape(-1)[:MAX_LABELS].float()
+    return torch.cat([torch.stack([varies, same & (len(tensor) >= _FEWEST_ROWS)]).float(), sums[:MAX_LABELS], columns])
+
+
+def _fingerprint(step: int, index: int, places: Sequence[int], *parts: Floats) -> Fingerprint:
+    summaries, labels = parts[: len(parts) - len(places)], parts[len(parts) - len(places) :]
+    varied = [summary for summary in summaries if summary[0]]
+    digest = hashlib.blake2b(b"".join(part.tobytes() for part in parts), digest_size=8).digest() if varied else b""
+    same_rows = bool(varied) and all(summary[1] for summary in varied)
+    return Fingerprint(step, index, digest, same_rows, dict(zip(places, labels, strict=True)))

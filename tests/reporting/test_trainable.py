@@ -1,0 +1,35 @@
+"""The summary says what trains."""
+
+import pytest
+from kit import Classifier, fit
+from torch import nn
+
+from lightning_gradguard import GradGuard
+
+
+class Blocks(Classifier):
+    def __init__(self):
+        super().__init__()
+        blocks = [nn.Sequential(nn.Linear(40, 40), nn.LayerNorm(40)) for _ in range(14)]
+        self.encoder = nn.Sequential(nn.Linear(8, 40), *blocks)
+        self.head, self.teacher = nn.Linear(40, 3), nn.Linear(8, 5)
+
+
+@pytest.mark.parametrize(
+    ("trains", "lines"),
+    [
+        (lambda name: True, ["trains: all 24.6k weights"]),
+        (lambda name: "teacher" not in name, ["trains: over 99% of 24.6k weights: all but `teacher`"]),
+        (lambda name: name.startswith("head"), ["trains: 0.5% of 24.6k weights: `head`"]),
+        (
+            lambda name: name.count(".") == 3 and name.split(".")[2] == "1",
+            ["trains: 4.6% of 24.6k weights: 14 of `encoder.*.*`", "the output layer `head` is frozen"],
+        ),
+    ],
+)
+def test_in_a_line_or_two(trains, lines, capsys):
+    model = Blocks()
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(trains(name))
+    fit(model, GradGuard(), steps=2)
+    assert [line.strip() for line in capsys.readouterr().err.splitlines()][-len(lines) :] == lines
