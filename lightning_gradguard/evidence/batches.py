@@ -21,6 +21,18 @@ from lightning_gradguard.tracing.operations import tensors_of_batch
 _MAX_FIELDS = 8
 MAX_LABELS = 256
 _FEWEST_ROWS = 4
+_SUMMABLE = (
+    torch.bool,
+    torch.uint8,
+    torch.int8,
+    torch.int16,
+    torch.int32,
+    torch.int64,
+    torch.float16,
+    torch.bfloat16,
+    torch.float32,
+    torch.float64,
+)
 _USUAL_SAMPLERS = (loading.SequentialSampler, loading.RandomSampler, loading.DistributedSampler)
 
 
@@ -99,7 +111,11 @@ class BatchReader:
 
 def fields_of(data: Any) -> dict[int, Tensor]:
     """The tensors of a batch that can be read, by their place."""
-    return {at: each for at, each in enumerate(tensors_of_batch(data)[:_MAX_FIELDS]) if is_plain(each) and each.ndim}
+    return {
+        at: each
+        for at, each in enumerate(tensors_of_batch(data)[:_MAX_FIELDS])
+        if each.dtype in _SUMMABLE and is_plain(each) and each.ndim
+    }
 
 
 def describe_loader(loader: object, overfits: bool) -> Loader:

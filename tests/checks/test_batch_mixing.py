@@ -371,3 +371,24 @@ def test_a_limit_is_given_as_the_reason():
 def test_a_bad_setting_raises_at_once(name):
     with pytest.raises(ValueError, match=f"`{name}`"):
         BatchMixing(**{name: 0})
+
+
+def test_equal_samples_do_not_make_time_pass_for_the_batch():
+    class Recurrent(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn = torch.nn.GRU(8, 3, batch_first=True)
+
+        def forward(self, x):
+            return self.rnn(x)[0]
+
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.encoder, self.head = Recurrent(), torch.nn.Identity()
+
+        def loss(self, batch):
+            return self.encoder(batch[0]).square().mean()
+
+    data = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.randn(1, 16, 8).repeat(64, 1, 1)), 16)
+    assert watch(BatchMixing(), Model(), data=data, steps=4).findings == []

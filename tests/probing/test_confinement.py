@@ -313,7 +313,7 @@ def test_a_copy_is_stopped_before_the_users_part_of_a_shared_class(patch, forwar
 
 
 def test_an_addition_to_torch_that_is_not_used_does_not_count(monkeypatch):
-    assert added_to_torch() == {}
+    assert added_to_torch().keys() <= {"smart_apply"}  # which transformers adds, once a model of it is built
     monkeypatch.setattr(torch.Tensor, "warm", note, raising=False)
     assert unasked(nn.Sequential(nn.Linear(4, 4), Apply(plain_sine))).verdict == "passed"
 

@@ -94,14 +94,6 @@ def test_a_short_run_gets_no_all_clear(printed):
     assert not re.search("(ConstantLoss|StaleWeights) +passed", text)
 
 
-def test_the_summary_lists_frozen_modules(printed):
-    model = Classifier()
-    model.encoder.requires_grad_(False)
-    model.head.bias.requires_grad_(False)
-    fit(model, GradGuard(), steps=3)
-    assert "frozen: `encoder`, `head.bias`\n" in printed()
-
-
 def test_the_summary_follows_an_exception_and_leaves_it_alone(printed):
     class Model(Classifier):
         def loss(self, batch):

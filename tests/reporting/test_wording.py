@@ -42,7 +42,7 @@ REPORT = Report(
         CheckStatus("StaleWeights", "too few steps", "130 of 200"),
         CheckStatus("GradCheck", "skipped", "no modules are named"),
     ],
-    frozen=[f"blocks.{index}" for index in range(14)],
+    trains=["trains: 0.5% of 124M weights: 14 of `blocks.*.adapter`", "the output layer `head` is frozen"],
     remarks=["`ignore` entry `techer` never matched"],
 )
 

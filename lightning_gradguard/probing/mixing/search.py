@@ -46,7 +46,7 @@ def search(
     """
     suspects: list[Trial] = []
     undecided: list[Trial] = []
-    axes, ran = axes_of(call, counts), False
+    axes, ran, blind = axes_of(call, counts), False, False
     for axis in axes:
         trial, spreads = _screen(call, axis, budget)
         if trial is None:
@@ -62,6 +62,11 @@ def search(
             return
         else:
             undecided.append(trial)
+            blind |= spreads == {Spread.NOWHERE}
+    # Two equal samples show nothing along their axis, and then any other axis of that length would seem to mix.
+    if blind and suspects:
+        yield name, Unjudged("the samples that were swapped give the same output")
+        return
     leaks: list[Leak] = []
     for trial in suspects:
         with _tolerating():
