@@ -31,7 +31,9 @@ _FIRST_VALIDATIONS, _EVERY = 5, 10
 
 @dataclass(frozen=True)
 class InputStatistics:
-    """A validation has ended. Each array has a row for each of a few batches, with the channels' means and variances.
+    """A validation has ended.
+
+    Each array has a row for each of a few batches: the channels' means, their variances, and the number of values.
 
     Attributes:
         layer: The first one with weights that is fed floating-point data.
@@ -119,4 +121,4 @@ def _statistics(given: Tensor) -> Pending[Floats]:
     count = given.numel() // given.shape[-1]
     chosen = positions(min(count, max(_FEWEST_ROWS, _ELEMENTS // given.shape[-1])), count, given.device)
     variance, mean = torch.var_mean(given[unravel(chosen, given.shape[:-1])].float(), dim=0, correction=0)
-    return Pending(np.asarray, torch.stack([mean, variance]))
+    return Pending(np.asarray, torch.stack([mean, variance, torch.full_like(mean, len(chosen))]))

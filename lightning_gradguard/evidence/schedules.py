@@ -138,7 +138,9 @@ def _of_curve(factor: Callable[[int], float], length: int | None) -> Schedule | 
     if not bottom or values[bottom] > peak / 4 or values[bottom:].min() < values[bottom] - 5 * _SPENT * peak:
         return Schedule(warm_up, length, spent)
     length = _first(lambda n: factor(n + 1) >= factor(n), *between(bottom - 1, bottom + 1))
-    return Schedule(warm_up, length, spent, repeats=bool(values[bottom:].max() > peak / 2))
+    # A leap back to the top is a restart, which is meant.
+    swings = values[bottom:].max() > peak / 2 > factor(length + 1)
+    return Schedule(warm_up, length, spent, repeats=bool(swings))
 
 
 def _first(holds: Callable[[int], object], low: int, high: int) -> int:

@@ -194,7 +194,7 @@ class Validated(Healthy):
         return self.net(x)
 
     def val_dataloader(self):
-        return torch.utils.data.DataLoader(torch.eye(8).sub(0.125).mul(3), batch_size=4)
+        return torch.utils.data.DataLoader(torch.ones(4, 8), batch_size=2)
 
     def validation_step(self, batch, batch_idx):
         self(batch)

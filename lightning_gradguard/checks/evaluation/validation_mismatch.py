@@ -22,7 +22,7 @@ from lightning_gradguard.signals import Unchanged, Undecided
 _SHIFT, _RATIO = 0.75, 2.5
 _EXTREME_SHIFT, _EXTREME_RATIO = 6, 8
 _STANDARD_ERRORS = 5
-_FEWEST_BATCHES = 3
+_FEWEST_BATCHES, _FEWEST_VALUES = 3, 24
 _RECENT = 15
 _MANY = 0.15
 _LOSS = re.compile(r"(val[a-z]*[_/.])?loss([_/.](val\w*|epoch))?(/dataloader_idx_0)?", re.IGNORECASE)
@@ -129,7 +129,9 @@ class ValidationMismatch(Rule):
 
 def _difference(training: Floats, validation: Floats) -> _Difference | None:
     """That of the channel which differs most."""
-    if len(training) < _FEWEST_BATCHES or not (np.isfinite(training).all() and np.isfinite(validation).all()):
+    if len(training) < _FEWEST_BATCHES or min(each[:, 2, 0].sum() for each in (training, validation)) < _FEWEST_VALUES:
+        return None
+    if not (np.isfinite(training).all() and np.isfinite(validation).all()):
         return None
     (mean, spread), (own_mean, own_spread) = _pooled(training), _pooled(validation)
     # A channel that is nearly always the same, such as a corner pixel or a rare flag, has no spread to go by.

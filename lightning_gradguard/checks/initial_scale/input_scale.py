@@ -94,7 +94,7 @@ class InputScale(LookRule):
         if layer.sequel != "normalised" and layer.size > LARGE_INPUT:
             if layer.sequel == "saturating" and drive > _SATURATING:
                 return fed, f"its outputs are about {drive:.2g}, where the tanh or sigmoid behind it has no slope"
-            if self.first_loss and drive > _SATURATING:
+            if self.first_loss and drive > _SATURATING and layer.size > _HUGE:
                 return (
                     fed,
                     f"its outputs are about {drive:.3g}, and the first loss is {self.first_loss:.3g} times chance",

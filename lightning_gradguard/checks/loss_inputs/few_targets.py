@@ -12,7 +12,7 @@ from lightning_gradguard.evidence.looks.ignored import Ignored, Unaligned
 from lightning_gradguard.evidence.looks.look import Look
 from lightning_gradguard.signals import Symptom
 
-_MOST = 0.6
+_MOST = 0.75
 _HALF = 0.5
 _FEWEST = 8
 _NO_GRADIENT = ("zero-gradient", "non-finite", "vanishing-gradient")

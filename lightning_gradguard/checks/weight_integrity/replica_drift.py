@@ -29,7 +29,7 @@ class ReplicaDrift(Rule):
     Each window compares another part of each tensor, so that every element has its turn within 1,000 steps. Shards,
     buffers, local SGD and what DDP is told to ignore are not compared. An example needs several ranks.
 
-    - **Usual causes:** unfreezing a layer after DDP has wrapped the model; a schedule that follows each rank's own loss;
+    - **Usual causes:** unfreezing a layer after DDP has wrapped the model; a schedule on each rank's own loss;
       code that writes to the weights on one rank, or from each rank's own batch.
     - **Fix:** follow the cause that the finding gives.
     - **Ignore it** for weights that each rank is meant to have for itself.
