@@ -9,11 +9,13 @@ from kit import (
     classification,
     fit,
     loader,
+    marked_line,
     only,
     optimized_by,
     scheduled,
     skipped,
     watch,
+    with_loss,
 )
 from torch import nn
 from torchmetrics.classification import MulticlassAccuracy
@@ -361,3 +363,32 @@ def test_a_loss_that_rises_does_not_pass():
             return torch.optim.Adam(self.parameters(), lr=1e-2, maximize=True)
 
     assert "has risen" in skipped(watch(ConstantLoss(), Uphill(), steps=130))
+
+
+def test_a_gentle_rate_on_an_untrained_model_asks_for_the_pretrained_weights():
+    model = optimized_by(lambda parameters: torch.optim.Adam(parameters, lr=4e-5))
+    finding = only(alerts(watch(GradGuard(), model, steps=150)))
+    assert "weights were loaded" in finding.hint
+    assert "a rate far too" not in str(finding)
+
+
+def test_it_says_what_the_model_does_instead_and_what_was_looked_for():
+    def loss(model, x, y):
+        return torch.nn.functional.cross_entropy(model(x), (torch.rand(len(y)) < 0.2).long())
+
+    finding = only(alerts(watch(GradGuard(), with_loss(loss), steps=200, data=classification(batch_size=64))))
+    assert "predicts class 0 for every input" in str(finding)
+    assert "not found: missing gradients" in finding.notes[-1]
+
+
+def test_layers_without_an_activation_are_named():
+    class Linear(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.encoder, self.head = torch.nn.Linear(8, 16), torch.nn.Linear(16, 2)  # here
+
+        def loss(self, batch):
+            return super().loss((batch[0], (batch[0][:, 0] * batch[0][:, 1] > 0).long()))
+
+    finding = only(alerts(watch(GradGuard(), Linear(), steps=150, data=classification(rows=4800, batch_size=64))))
+    assert (finding.location.line, "is linear" in str(finding)) == (marked_line(Linear), True)

@@ -25,7 +25,7 @@ from lightning_gradguard.tracing.record import Trace
 
 _FEWEST_REPEATS = 5
 _SELDOM = 5
-_CREEPING = 1e-5
+_CREEPING, _GENTLE = 1e-5, 1e-3
 _REMEMBERED_UPDATES = 5
 _TRACED_BATCHES = 3
 _NEW_LEVEL = 0.15
@@ -204,6 +204,13 @@ class StuckLoss(Rule):
             signs += ["its layers have no activation between them, so the model is linear"]
             place = {"location": built, "label": "this follows another layer directly"}
             hint = "put an activation such as `nn.ReLU()` between the layers"
+        elif (
+            known.chance and not known.at_margin and ratio < _GENTLE and all(each.name != "SGD" for each in optimizers)
+        ):
+            # Under SGD, small gradients would give such updates too.
+            signs += [f"a step changes the weights by about {ratio:.0e} of their size, as in fine-tuning"]
+            place = Lines(model, optimizers).rate(next(iter(optimizers), None))
+            hint = "if the model is meant to be pretrained, check that its weights were loaded; if not, raise the rate"
         else:
             place = at(known.stack, "the loss is computed here")
             hint = (

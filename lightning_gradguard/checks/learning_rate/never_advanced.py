@@ -10,7 +10,7 @@ from lightning_gradguard.evidence.model import Model
 from lightning_gradguard.evidence.optimizers import Optimizers
 from lightning_gradguard.source.conditions import scheduler_steps_in
 
-_STEPS = 10
+_STEPS = 90
 _EPOCHS = 3
 _UNKNOWN_EPOCH = 1000
 
@@ -18,8 +18,8 @@ _UNKNOWN_EPOCH = 1000
 class NeverAdvanced(Rule):
     """Under manual optimization, Lightning does not step a scheduler, and neither does your code.
 
-    That is reported after ten steps if no method mentions it, and otherwise after three epochs. A step that waits for
-    some epoch is not judged.
+    That is reported after an epoch or 90 steps if no method mentions it, and otherwise after three epochs. A step that
+    waits for some epoch is not judged.
     """
 
     code = "learning-rate"
@@ -37,9 +37,9 @@ class NeverAdvanced(Rule):
                 each for kind in (model.classes[""], *model.callbacks) for each in scheduler_steps_in(kind)
             ]
         steps = optimizers.step + 1
-        if any(self.mentions) or steps < _STEPS + bool(self.mentions) * _EPOCHS * (
-            model.plan.per_epoch or _UNKNOWN_EPOCH
-        ):
+        epoch = model.plan.per_epoch or _UNKNOWN_EPOCH
+        # A function that the source does not show may still step it when the epoch ends.
+        if any(self.mentions) or steps <= (_EPOCHS * epoch if self.mentions else min(epoch, _STEPS)):
             return
         for optimizer in idle:
             rate = max(rate.value for _, rate in optimizer.groups)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from lightning_gradguard.checks.learning_rate.progress import ProgressRule, highest_rate, matrix_ratios
 from lightning_gradguard.checks.lines import Lines
 from lightning_gradguard.checks.rates import warming_up
@@ -27,11 +29,13 @@ class TooLow(ProgressRule):
 
     code = "learning-rate"
     paces: list[float] = unsaved(list)
+    usual_pace: float = unsaved(float)
     has_moved: bool = False
 
     def judge(self, losses: Losses, updates: Updates, optimizers: Optimizers, model: Model) -> Iterator[Verdict]:
         if len(ratios := matrix_ratios(updates, optimizers)):
             self.paces = [*self.paces[1 - _WINDOWS :], float(ratios.max())]
+            self.usual_pace = float(np.median(ratios))
             self.has_moved |= bool(ratios.min() > _USUAL)
         if (instead := self.note_losses(losses, optimizers)) is not None:
             yield from instead
@@ -39,6 +43,8 @@ class TooLow(ProgressRule):
         pace, rate = max(self.paces, default=0.0), highest_rate(optimizers)
         if 0 < pace < _CREEPING and not self.chances and not self.has_moved and not self.history.learned:
             yield Undecided("the weights barely move, and the loss cannot be compared with a constant guess")
+        elif pace >= _CREEPING and self.at_chance and self.usual_pace < _USUAL / 2:
+            yield Undecided("the loss is at chance, and the updates are gentle")
         if self.has_moved or not (0 < pace < _CREEPING and rate > 0 and self.at_chance) or warming_up(optimizers):
             return
         notes, hint = [f"the rate in effect is {rate:.3g}"], f"try a rate of about {rate * _USUAL / pace:.1g}"
