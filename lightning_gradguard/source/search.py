@@ -56,15 +56,17 @@ def assignments(kind: type, attribute: str, unregistered: bool = False) -> list[
     """
     found = []
     for code in methods_of(kind):
-        definition = syntax_of(code)
+        definition, here = syntax_of(code), set()
         for node in ast.walk(definition) if definition else ():
             value = assigned_value(node, attribute)
             if value is None or (isinstance(value, ast.Constant) and value.value is None):
                 continue
             if not (unregistered and isinstance(value, ast.Call) and _REGISTERING.fullmatch(ast.unparse(value.func))):
                 assert isinstance(node, ast.stmt | ast.expr)
-                found.append(locate_node(code, node))
-    return sorted(set(found), key=lambda location: (not location.function.endswith("__init__"), location.line))
+                here.add(locate_node(code, node))
+        found += sorted(here, key=lambda location: location.line)
+    # A subclass comes before its bases: its assignment replaces theirs.
+    return sorted(dict.fromkeys(found), key=lambda location: not location.function.endswith("__init__"))
 
 
 def definition_of(name: str, classes: Mapping[str, type], unregistered: bool = False) -> Location | None:
