@@ -106,3 +106,5 @@ trainer:
         trace: true
         # Whether a batch that ends the run may be run once more to trace it.
         replay: true
+        # Whether findings and the summary are shown in the terminal.
+        verbose: true

@@ -6,12 +6,14 @@ import os
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
+from html import escape
 from typing import Any, Literal
 
 Severity = Literal["info", "warning", "error"]
 Verdict = Literal["passed", "failed", "inconclusive"]
 
 SEVERITY_RANK: dict[str, int] = {"info": 0, "warning": 1, "error": 2}
+_COLOURS = {"info": "#888", "warning": "#d98e04", "error": "#d33"}
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,27 @@ class Finding:
             lines.append(f"{margin} = {kind}: " + text.replace("\n", f"\n{margin}         "))
         return "\n".join(lines)
 
+    def in_one_line(self) -> str:
+        """In the form that editors turn into a link."""
+        place = f"{self.location}: " if self.location else ""
+        return f"{place}{self.severity}: {' '.join(self.message.split())} [{self.code}]"
+
+    def as_html(self, unfolded: bool) -> str:
+        """One line, which unfolds to the rest of the terminal's block."""
+        style = f"border-left:4px solid {_COLOURS[self.severity]};padding:2px 8px;margin:6px 0;text-align:left"
+        return (
+            f'<details class="tex2jax_ignore mathjax_ignore" style="{style}"{" open" * unfolded}>'
+            f'<summary style="display:list-item;cursor:pointer">{escape(self.in_one_line())}</summary>'
+            f'<pre style="overflow-x:auto;white-space:pre;margin:6px 0">{escape(str(self))}</pre></details>'
+        )
+
+    def _repr_html_(self) -> str:
+        return self.as_html(unfolded=True)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """IPython shows the items of a list, such as ``guard.findings``, with this."""
+        printer.text(str(self))
+
 
 @dataclass(frozen=True, kw_only=True)
 class ProbeResult:
@@ -103,11 +126,12 @@ class ProbeResult:
 
 @dataclass(frozen=True)
 class CheckStatus:
-    """One line of the summary."""
+    """How a check stands. One that was skipped since there is nothing for it to find has ``applies`` off."""
 
     check: str
     outcome: Literal["passed", "found", "skipped", "too few steps"]
     detail: str = ""
+    applies: bool = True
 
     def __str__(self) -> str:
         if self.outcome == "found":

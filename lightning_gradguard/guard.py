@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 from lightning_gradguard.checks.base import Check
 from lightning_gradguard.checks.batch_mixing import BatchMixing
@@ -22,7 +23,16 @@ from lightning_gradguard.checks.stale_weights import StaleWeights
 from lightning_gradguard.checks.training_data import TrainingData
 from lightning_gradguard.checks.uncleared_gradients import UnclearedGradients
 from lightning_gradguard.checks.weight_integrity import WeightIntegrity
-from lightning_gradguard.common.settings import SettingError, flag, one_of, positive_int, strings
+from lightning_gradguard.common.settings import (
+    Count,
+    Names,
+    SettingError,
+    flag,
+    one_of,
+    positive_int,
+    strings,
+    suggestion,
+)
 from lightning_gradguard.engine import failures
 from lightning_gradguard.engine import ignore as ignoring
 from lightning_gradguard.engine.judging import reject_duplicates
@@ -45,13 +55,14 @@ CHECKS = (
     Evaluation,
     WeightIntegrity,
 )
+Arguments = Mapping[str, Any] | None
 CODES = (*(code for check in CHECKS for code in check.codes), *failures.CODES)
 
 
 class GradGuard(EngineCallback):
     """Says why a model does not learn. It only watches: training stays bit-identical.
 
-    Each check is ``True`` for its defaults, ``False`` for off, or a configured instance.
+    Each check is ``True`` for its defaults, ``False`` for off, a mapping of its arguments, or a configured instance.
 
     Args:
         constant_loss: Reports a loss that does not move.
@@ -71,11 +82,13 @@ class GradGuard(EngineCallback):
         histograms: Logs gradient histograms.
         extra_checks: Your own checks.
         ignore: Findings to drop: a code, a glob over module and parameter names, or ``code:glob``.
-        action: What a finding does besides being reported: nothing, end training, or raise ``GradGuardError``.
-        action_on: The lowest severity that triggers ``action``.
+        action: What a finding does besides being reported: ``"warn"`` nothing, ``"stop"`` ends training, and
+            ``"raise"`` raises ``GradGuardError``.
+        action_on: The lowest severity that triggers ``action``: ``"error"`` or ``"warning"``.
         every_n_steps: How often gradients are read.
         trace: Whether a step may be traced to find the line at fault, once for each suspicion.
         replay: Whether a batch that ends the run may be run once more to trace it.
+        verbose: Whether findings and the summary are shown in the terminal.
 
     Raises:
         ValueError: If a setting is wrong. The message names it.
@@ -92,28 +105,29 @@ class GradGuard(EngineCallback):
     def __init__(
         self,
         *,
-        constant_loss: ConstantLoss | bool = True,
-        missing_gradients: MissingGradients | bool = True,
-        stale_weights: StaleWeights | bool = True,
-        gradcheck: GradCheck | bool = True,
-        non_finite: NonFinite | bool = True,
-        gradient_scale: GradientScale | bool = True,
-        uncleared_gradients: UnclearedGradients | bool = True,
-        batch_mixing: BatchMixing | bool = True,
-        loss_inputs: LossInputs | bool = True,
-        learning_rate: LearningRate | bool = True,
-        initial_scale: InitialScale | bool = True,
-        training_data: TrainingData | bool = True,
-        evaluation: Evaluation | bool = True,
-        weight_integrity: WeightIntegrity | bool = True,
-        histograms: GradientHistograms | bool = True,
-        extra_checks: Sequence[Check] = (),
-        ignore: str | Sequence[str] = (),
-        action: Literal["warn", "stop", "raise"] = "warn",
-        action_on: Literal["error", "warning"] = "error",
-        every_n_steps: int = 1,
+        constant_loss: ConstantLoss | bool | Arguments = True,
+        missing_gradients: MissingGradients | bool | Arguments = True,
+        stale_weights: StaleWeights | bool | Arguments = True,
+        gradcheck: GradCheck | bool | Arguments = True,
+        non_finite: NonFinite | bool | Arguments = True,
+        gradient_scale: GradientScale | bool | Arguments = True,
+        uncleared_gradients: UnclearedGradients | bool | Arguments = True,
+        batch_mixing: BatchMixing | bool | Arguments = True,
+        loss_inputs: LossInputs | bool | Arguments = True,
+        learning_rate: LearningRate | bool | Arguments = True,
+        initial_scale: InitialScale | bool | Arguments = True,
+        training_data: TrainingData | bool | Arguments = True,
+        evaluation: Evaluation | bool | Arguments = True,
+        weight_integrity: WeightIntegrity | bool | Arguments = True,
+        histograms: GradientHistograms | bool | Arguments = True,
+        extra_checks: Sequence[Check] | None = (),
+        ignore: Names = (),
+        action: str = "warn",
+        action_on: str = "error",
+        every_n_steps: Count = 1,
         trace: bool = True,
         replay: bool = True,
+        verbose: bool = True,
     ) -> None:
         self._members = [
             *_built_in("constant_loss", constant_loss, ConstantLoss),
@@ -134,15 +148,14 @@ class GradGuard(EngineCallback):
             *_extra(extra_checks),
         ]
         reject_duplicates(self._members)
-        one_of("action", action, ("warn", "stop", "raise"))
-        one_of("action_on", action_on, ("error", "warning"))
         self._settings: dict[str, Any] = {
             "ignore": list(strings("ignore", ignore)),
-            "action": action,
-            "action_on": action_on,
+            "action": one_of("action", action, ("warn", "stop", "raise")),
+            "action_on": one_of("action_on", action_on, ("error", "warning")),
             "every_n_steps": positive_int("every_n_steps", every_n_steps),
             "trace": flag("trace", trace),
             "replay": flag("replay", replay),
+            "verbose": flag("verbose", verbose),
         }
         self._options()  # raises for an unknown code
 
@@ -155,15 +168,23 @@ class GradGuard(EngineCallback):
 
 
 def _built_in(name: str, value: object, kind: type[Check]) -> list[Check]:
-    if isinstance(value, bool):
-        return [kind()] if value else []
+    if value is None or isinstance(value, bool):
+        return [] if value is False else [kind()]
+    if isinstance(value, Mapping):
+        known = inspect.signature(kind).parameters
+        if (wrong := next((key for key in value if key not in known), None)) is not None:
+            raise SettingError(f"`{name}` has no setting `{wrong}`{suggestion(str(wrong), known)}")
+        try:
+            return [kind(**value)]
+        except SettingError as error:
+            raise SettingError(f"in `{name}`, {error}") from None
     if not isinstance(value, kind):
-        raise SettingError(f"`{name}` must be True, False or a `{kind.__name__}(...)`, not {value!r}")
+        raise SettingError(f"`{name}` must be True, False, a mapping or a `{kind.__name__}(...)`, not {value!r}")
     return [value]
 
 
 def _extra(checks: object) -> list[Check]:
-    listed = list(checks) if isinstance(checks, list | tuple) else [checks]
+    listed = list(checks) if isinstance(checks, list | tuple) else [checks] * (checks is not None)
     for check in listed:
         if not isinstance(check, Check):
             raise SettingError(f"`extra_checks` takes instances of `Check`, not {check!r}")

@@ -16,7 +16,7 @@ from torch.nn.parameter import is_lazy
 
 from lightning_gradguard.checks.constant_loss import ConstantLoss
 from lightning_gradguard.checks.constant_loss.stuck_loss import NEED_NOT_FALL
-from lightning_gradguard.common.settings import SettingError, positive_int
+from lightning_gradguard.common.settings import SettingError, flag, positive_int
 from lightning_gradguard.engine.ignore import IgnoreList
 from lightning_gradguard.findings import CheckStatus, Finding
 from lightning_gradguard.guard import GradGuard
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 __all__ = ["assert_trains"]
 
+_STEPS, _QUICK_STEPS = 150, 5
 _WITHOUT_OUTPUT = ("enable_checkpointing", "enable_progress_bar", "enable_model_summary")
 
 
@@ -39,7 +40,8 @@ def assert_trains(
     *,
     train_dataloaders: Any = None,
     datamodule: Any = None,
-    steps: int = 150,
+    steps: int | None = None,
+    quick: bool = False,
     guard: GradGuard | None = None,
     **trainer_arguments: Any,
 ) -> list[Finding]:
@@ -54,7 +56,8 @@ def assert_trains(
         val_dataloaders: As in ``Trainer.fit``.
         train_dataloaders: The name that ``Trainer.fit`` has for ``dataloader``.
         datamodule: As in ``Trainer.fit``.
-        steps: How many optimizer steps to train for; under manual optimization, how many batches.
+        steps: How many optimizer steps to train for; under manual optimization, how many batches. By default 150.
+        quick: Train for five, and fail only on what they prove. Checks that need longer are passed over.
         guard: A configured ``GradGuard``, for instance with ``ignore``. By default, the module's own or a new one.
         **trainer_arguments: Further arguments of the ``Trainer``. It runs on one CPU unless they say otherwise.
 
@@ -73,7 +76,8 @@ def assert_trains(
             assert_trains(model, dataloader)
     """
     __tracebackhide__ = True
-    steps = positive_int("steps", steps)
+    default = _QUICK_STEPS if flag("quick", quick) else _STEPS
+    steps = positive_int("steps", default if steps is None else steps)
     if package_of(module, "LightningModule") is None:
         raise SettingError(
             f"`module` must be a LightningModule, not {type(module).__name__}; `explain` takes any module"
@@ -98,6 +102,8 @@ def assert_trains(
     if faults:
         raise AssertionError("GradGuard found:\n\n" + "\n\n".join(map(str, faults)))
     statuses = guard._engine.statuses() if guard._engine else []
+    if quick and statuses:
+        return guard.findings
     # The size of the rate only explains a loss that does not fall, which is judged by itself.
     early = [status for status in statuses if status.outcome == "too few steps" and status.check != "LearningRate"]
     undecided = [f"{status.check}: {status}" for status in early]

@@ -164,7 +164,7 @@ def test_a_check_that_raises_is_switched_off_with_one_warning_and_the_rest_goes_
         (GradGuard, "ignore", ["stale:encoder"]),
         (GradGuard, "ignore", "no-gradient:"),
         (GradGuard, "ignore", ""),
-        (GradGuard, "ignore", [3]),
+        (GradGuard, "ignore", [0.1]),
         (GradGuard, "stale_weights", "yes"),
         (GradGuard, "extra_checks", [object]),
         (ConstantLoss, "monitor", 3),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from lightning_gradguard.findings import Location
 
@@ -34,8 +34,14 @@ def to_plain(value: Any) -> Any:
 
 
 def from_plain(kind: type[Record], data: Mapping[str, Any]) -> Record:
-    """The reverse of ``to_plain`` for a dataclass of strings, numbers, sequences and locations."""
-    values: dict[str, Any] = {key: tuple(value) if isinstance(value, list) else value for key, value in data.items()}
+    """The reverse of ``to_plain`` for a dataclass of strings, numbers, sequences and locations.
+
+    A key that the class lacks is passed over, since a later release may add some.
+    """
+    known = {field.name for field in fields(cast(Any, kind))}
+    values: dict[str, Any] = {
+        key: tuple(value) if isinstance(value, list) else value for key, value in data.items() if key in known
+    }
     for key in ("location", "call", "built"):
         if data.get(key) is not None:
             values[key] = from_plain(Location, data[key])

@@ -44,7 +44,7 @@ from lightning_gradguard.evidence.symmetry import EqualUnits
 from lightning_gradguard.evidence.validation import Validation
 from lightning_gradguard.evidence.window import Window
 from lightning_gradguard.findings import CheckStatus, GradGuardError
-from lightning_gradguard.reporting.report import Ending
+from lightning_gradguard.reporting.summary import Ending
 from lightning_gradguard.signals import Symptom
 from lightning_gradguard.source.keeping import keep_sources
 from lightning_gradguard.tracing.origins import Origins
@@ -226,6 +226,8 @@ class Engine:
         elif setup.clears_gradients:
             for kind in (Leftovers, Passes):
                 missing.setdefault(kind, setup.clears_gradients)
+        if setup.clears_gradients:
+            self._judge.needless = {Leftovers, Passes}
         drops = skip_step is not None and (skip_step or self._action.ends_on("non-finite"))
         model = Model(classes_of(module), host.manual, setup.planned_steps, host.world_size, drops, setup.callbacks)
         replicated = setup.unreplicated is not None and self._ranks.connected

@@ -50,12 +50,14 @@ class Judge:
     Attributes:
         rules: All of them, by name.
         missing: Why a kind of evidence will not come.
+        needless: Those of these kinds in which no fault could show.
     """
 
     def __init__(self, checks: Sequence[AnyCheck], planner: Planner, failures: Failures) -> None:
         reject_duplicates(checks)
         self.checks = checks
         self.missing: dict[type, str] = {}
+        self.needless: set[type] = set()
         self._planner, self._failures, self._saw_gradient = planner, failures, False
         self.forget()
 
@@ -132,7 +134,8 @@ class Judge:
         reasons += [rule.doubt.reason for rule in judged if isinstance(rule.doubt, Undecided)]
         reasons += [] if rules else ["it has neither `examine` nor `rules`"]
         if reasons:
-            return CheckStatus(name, "skipped", reasons[0])
+            applies = not rules or any(self.needless.isdisjoint(rule.required) for rule in rules)
+            return CheckStatus(name, "skipped", reasons[0], applies)
         early = [progress for rule in rules if (progress := rule.progress)]
         if early or not judged:
             seen, needed = max(((each.seen, each.needed) for each in early), key=lambda pair: pair[1], default=(0, 1))

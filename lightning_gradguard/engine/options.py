@@ -22,6 +22,7 @@ class Options:
     every_n_steps: int = 1
     trace: bool = True
     replay: bool = True
+    verbose: bool = True
 
 
 @dataclass(frozen=True)

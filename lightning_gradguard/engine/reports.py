@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from lightning_gradguard.common import names
@@ -22,8 +23,9 @@ from lightning_gradguard.evidence.numerics import FROZEN
 from lightning_gradguard.evidence.parameters import Mask, Parameters
 from lightning_gradguard.evidence.window import Window
 from lightning_gradguard.findings import SEVERITY_RANK, CheckStatus, Finding, ProbeResult
-from lightning_gradguard.reporting.report import Ending, Report
+from lightning_gradguard.reporting.report import Report
 from lightning_gradguard.reporting.reporter import Reporter
+from lightning_gradguard.reporting.summary import Ending, Summary
 from lightning_gradguard.reporting.trainable import frozen_output, what_trains
 from lightning_gradguard.signals import Recovery, Symptom
 
@@ -49,7 +51,7 @@ class Reports:
         self.batches = 0
         self.triggers: list[Finding] = []
         self._host, self._options, self._judge, self._failures, self._owners = host, options, judge, failures, owners
-        self._reporter = Reporter(host.writers(), host.rank == 0, failures.attempt)
+        self._reporter = Reporter(host.writers(), host.rank == 0, options.verbose, failures.attempt)
         self.takes_histograms = self._reporter.takes_histograms
         self._frozen: Sequence[str] = ()
         self._trainable: tuple[Parameters, Mask] | None = None
@@ -63,6 +65,7 @@ class Reports:
         self._probes: dict[str, ProbeResult] = {}
         self._published = 0
         self._outcomes: list[str] | None = None
+        self._summary = Summary()
         self._share()
 
     def hear(self, signals: Sequence[Signal], step: int, patient: bool = True, aloud: bool | None = None) -> None:
@@ -83,8 +86,7 @@ class Reports:
         self._reporter.announce(news, aloud)
         if probes or self.diagnosis.revision != self._published:
             self._published = self.diagnosis.revision
-            self._share(aloud)
-            self._publish(step)
+            self._publish(step, aloud=aloud)
 
     def measure(self, window: Window, graphs: Graphs | None, planner: Planner) -> None:
         if len(window.norms):
@@ -107,10 +109,15 @@ class Reports:
 
     def refresh(self, step: int) -> None:
         """Publish again if a check's outcome has changed, as from "too few steps" to "passed"."""
-        outcomes: list[str] = [status.outcome for status in self.statuses()]
+        statuses = self.statuses()
+        outcomes: list[str] = [status.outcome for status in statuses]
         changed, self._outcomes = self._outcomes not in (None, outcomes), outcomes
         if changed:
             self._publish(step)
+        else:
+            self._summary = replace(self._summary, batches=self.batches, checks=statuses)
+            for check, results in self._owners:
+                results.note_summary(_part_of(self._summary, check))
 
     def statuses(self) -> list[CheckStatus]:
         diagnosis = self.diagnosis
@@ -138,10 +145,13 @@ class Reports:
         findings, probes = self.diagnosis.findings, list(self._probes.values())
         for check, results in self._owners:
             results.update([finding for finding in findings if check is None or _is_of(check, finding)], probes)
+            results.note_summary(_part_of(self._summary, check))
             if results.in_child and (self._host.rank == 0 if aloud is None else aloud):
                 results.hand_over()
 
-    def _publish(self, step: int, ending: Ending | None = None, remarks: Sequence[str] = ()) -> None:
+    def _publish(
+        self, step: int, ending: Ending | None = None, remarks: Sequence[str] = (), aloud: bool | None = None
+    ) -> None:
         report = Report(
             step=step,
             batches=self.batches,
@@ -153,10 +163,20 @@ class Reports:
             trains=what_trains(*self._trainable, self._output) if self._trainable else (),
             remarks=remarks,
         )
+        self._summary = report
+        self._share(aloud)
         self._reporter.publish(report)
         if report.errors != self._errors:
             self._errors = report.errors
             self._host.note_errors(report.errors)
+
+
+def _part_of(summary: Summary, check: AnyCheck | None) -> Summary:
+    """Without the findings, which results keep by themselves."""
+    checks = [status for status in summary.checks if check is None or status.check == name_of(check)]
+    return Summary(
+        batches=summary.batches, ending=summary.ending, checks=checks, trains=summary.trains, remarks=summary.remarks
+    )
 
 
 def _is_of(check: AnyCheck, finding: Finding) -> bool:

@@ -15,6 +15,7 @@ from typing import Any
 
 from lightning_gradguard.common.plain import from_plain, to_plain
 from lightning_gradguard.findings import Finding, ProbeResult
+from lightning_gradguard.reporting.summary import Summary, read_summary
 
 
 class Results:
@@ -37,6 +38,7 @@ class Results:
         self.in_child = False
         self._findings: Sequence[Finding] = ()
         self._probes: Sequence[ProbeResult] = ()
+        self._summary = Summary()
         self._name = f"gradguard-{uuid.uuid4().hex}.json"
         weakref.finalize(self, _remove_if_parent, self._name, os.getpid())
 
@@ -55,12 +57,20 @@ class Results:
     def probes(self) -> Sequence[ProbeResult]:
         return [probe for fit in self._fits() or [self] for probe in fit._probes]
 
+    @property
+    def summary(self) -> Summary:
+        """With the findings of all fits, and the checks of the latest."""
+        return replace((self._fits() or [self])[-1]._summary, findings=self.findings)
+
+    def note_summary(self, summary: Summary) -> None:
+        self._summary = summary
+
     def branch(self) -> Results:
         """It shows what these do until it has a fit of its own."""
         branch = Results()
         branch.in_child = self.in_child
         self._collect()
-        branch._findings, branch._probes = self._findings, self._probes
+        branch._findings, branch._probes, branch._summary = self._findings, self._probes, self._summary
         self._branches.append(branch)
         return branch
 
@@ -85,7 +95,7 @@ class Results:
         """Leave the results for the parent. Without room for the file, they are still printed and logged."""
         with suppress(OSError):
             with tempfile.NamedTemporaryFile("w", encoding="utf-8", prefix="gradguard-", delete=False) as file:
-                json.dump(to_plain([self._findings, self._probes]), file)
+                json.dump(to_plain([self._findings, self._probes, self._summary]), file)
             os.replace(file.name, _path(self._name))
 
     def _collect(self) -> None:
@@ -96,14 +106,16 @@ class Results:
 
     def state(self) -> dict[str, Any]:
         """Plain data, for a pickle."""
-        return {"findings": to_plain(self.findings), "probes": to_plain(self.probes), "file": self._name}
+        parts = {"findings": self.findings, "probes": self.probes, "summary": replace(self.summary, findings=())}
+        return {**to_plain(parts), "file": self._name}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._name = state["file"]
-        self._take(state["findings"], state["probes"])
+        self._take(state["findings"], state["probes"], state.get("summary"))
         self._is_of_fit = False
 
-    def _take(self, findings: list[Any], probes: list[Any]) -> None:
+    def _take(self, findings: list[Any], probes: list[Any], summary: dict[str, Any] | None) -> None:
+        self._summary = read_summary(summary) if summary else Summary()
         self.update([from_plain(Finding, f) for f in findings], [from_plain(ProbeResult, p) for p in probes])
 
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning_gradguard.common.plain import to_plain
 from lightning_gradguard.findings import Finding
-from lightning_gradguard.reporting.report import Report
+
+if TYPE_CHECKING:
+    from lightning_gradguard.reporting.report import Report
 
 FORMAT = 1
 FILE_NAME = "gradguard.json"

@@ -10,7 +10,6 @@ from typing import Any
 
 from lightning_gradguard.reporting.document import FILE_NAME, as_json
 from lightning_gradguard.reporting.report import Report, Writer
-from lightning_gradguard.reporting.terminal import full_text
 
 
 class LoggerWriter(Writer):
@@ -97,7 +96,7 @@ class MLflowArtifacts(LoggerWriter):
         if report.final or alerts != self._alerts:
             self._alerts = alerts
             self._logger.experiment.log_text(self._logger.run_id, as_json(report), FILE_NAME)
-            self._logger.experiment.log_text(self._logger.run_id, full_text(report), "gradguard.txt")
+            self._logger.experiment.log_text(self._logger.run_id, report.in_full() + "\n", "gradguard.txt")
 
 
 def local_path(location: str | os.PathLike[str]) -> Path | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import textwrap
 
 from lightning_gradguard.reporting.report import Report
-from lightning_gradguard.reporting.terminal import summary_lines
 
 
 def render(report: Report) -> str:
@@ -13,7 +12,7 @@ def render(report: Report) -> str:
     for finding in report.worst_first:
         state = "" if finding.resolved_step is None else ", resolved"
         parts += [f"**{finding.severity.capitalize()}** at step {finding.step}{state}", _block(str(finding))]
-    parts += ["### Checks", _block("\n".join(summary_lines(report)) or "none")]
+    parts += ["### Checks", _block("\n".join(report.coverage) or "none")]
     if report.probes:
         parts += ["### Probes", _block("\n".join(f"{probe} ({probe.seconds:.2f} s)" for probe in report.probes))]
     return "\n\n".join(parts)

@@ -21,12 +21,15 @@ class Reporter:
     Args:
         writers: Those, by name.
         speaks: Whether this rank is the one that prints and logs.
+        verbose: Whether it prints at all.
         attempt: Calls a function with arguments, and switches off the part of that name if it raises.
     """
 
-    def __init__(self, writers: Mapping[str, Writer], speaks: bool, attempt: Callable[..., object]) -> None:
+    def __init__(
+        self, writers: Mapping[str, Writer], speaks: bool, verbose: bool, attempt: Callable[..., object]
+    ) -> None:
         self.takes_histograms = any(writer.takes_histograms for writer in writers.values())
-        self._terminal, self._curves, self._attempt = Terminal(), Curves(), attempt
+        self._terminal, self._curves, self._attempt = Terminal(verbose), Curves(), attempt
         self._writers = {"terminal output": self._terminal, **writers} if speaks else {}
         self._speaks, self._logs = speaks, speaks and bool(writers)
         self._errors = self._step = 0

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import logging
-import re
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from tqdm import tqdm
 
 from lightning_gradguard.common.names import class_names
 from lightning_gradguard.findings import Finding
 from lightning_gradguard.reporting.report import Report, Writer
+from lightning_gradguard.reporting.summary import printable
 
 log = logging.getLogger("lightning_gradguard")
 # Without any handler, Python itself would print warnings a second time.
@@ -20,44 +21,31 @@ if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
 
 _LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Terminal(Writer):
+    """Unless ``verbose``, the logger gets only what none of its handlers would show on the console."""
+
+    def __init__(self, verbose: bool = True) -> None:
+        self._verbose = verbose
+
     def announce(self, findings: Sequence[Finding]) -> None:
         for finding in findings:
-            _say(_LEVELS[finding.severity], str(finding))
+            self._say(_LEVELS[finding.severity], printable(str(finding)))
 
     def publish(self, report: Report) -> None:
         if report.final:
-            _say(logging.INFO, _summary(report))
+            self._say(logging.INFO, str(report))
 
-
-def full_text(report: Report) -> str:
-    """The summary and all findings, as the terminal shows them."""
-    return "\n\n".join([_summary(report), *map(str, report.worst_first)]) + "\n"
-
-
-def _summary(report: Report) -> str:
-    return "\n".join([f"GradGuard: {report.headline}", *(f"  {line}" for line in summary_lines(report))])
-
-
-def summary_lines(report: Report) -> list[str]:
-    width = max((len(status.check) for status in report.checks), default=0)
-    lines = [f"{status.check:<{width}}  {status}" for status in report.checks]
-    return [*lines, *report.trains, *report.remarks]
-
-
-def _say(level: int, text: str) -> None:
-    if not log.isEnabledFor(level):
-        return
-    text = _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
-    # tqdm takes its bars off the screen meanwhile; Rich has replaced `sys.stderr` and does so itself.
-    with tqdm.external_write_mode(file=sys.stderr):
-        if not _logging_prints(level):
-            # In one write, or Rich redraws its bar before the last line.
-            print(f"\n{text}\n", end="", file=sys.stderr, flush=True)
-        log.log(level, "%s", text)
+    def _say(self, level: int, text: str) -> None:
+        if not log.isEnabledFor(level) or (not self._verbose and _logging_prints(level)):
+            return
+        # tqdm takes its bars off the screen meanwhile; Rich has replaced `sys.stderr` and does so itself.
+        with tqdm.external_write_mode(file=sys.stderr) if self._verbose else nullcontext():
+            if self._verbose and not _logging_prints(level):
+                # In one write, or Rich redraws its bar before the last line.
+                print(f"\n{text}\n", end="", file=sys.stderr, flush=True)
+            log.log(level, "%s", text)
 
 
 def _logging_prints(level: int) -> bool:

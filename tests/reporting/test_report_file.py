@@ -46,6 +46,8 @@ def test_what_reads_format_1_can_read_todays_file():
     for report in (old, new):
         report["findings"][0]["location"].pop("span")  # Python 3.10 gives no columns
         report["findings"][0]["notes"].append("")
+    for check in new["checks"]:
+        check.pop("applies")
     assert shape({key: new[key] for key in old}) == shape(old)
 
 

@@ -80,18 +80,28 @@ def test_a_console_handler_neither_doubles_nor_hides_anything(name, level, print
     assert (text.count(HEADLINE), text.count("GradGuard: 1 error")) == (1, 1)
 
 
-def test_the_summary_says_what_passed_and_what_was_found(printed):
-    fit(ForgottenEncoder(), GradGuard(), steps=130)
-    text = printed()
-    for line in ("ConstantLoss +passed", "MissingGradients +passed", "StaleWeights +found stale-weights"):
-        assert re.search(line, text), text
+def test_the_summary_gives_each_open_finding_and_what_passed_and_leaves_out_what_cannot_apply(printed):
+    finding = only(watch(GradGuard(), ForgottenEncoder(), steps=130).findings)
+    _, line, passed, trains = printed().partition("GradGuard: ")[2].splitlines()
+    assert line == f"  {finding.location}: error: {finding.message} [stale-weights]"
+    assert passed.startswith("  passed: ConstantLoss, MissingGradients, GradCheck, ")
+    assert ("UnclearedGradients" in passed, trains) == (False, "  trains: all 195 weights")
 
 
 def test_a_short_run_gets_no_all_clear(printed):
     fit(Classifier(), GradGuard(), steps=12)
     text = printed()
-    assert re.search(r"MissingGradients +too few steps \(12 of 50\)", text)
-    assert not re.search("(ConstantLoss|StaleWeights) +passed", text)
+    assert "MissingGradients: too few steps (12 of 50)" in text
+    assert not re.search("passed: .*(ConstantLoss|StaleWeights)", text)
+
+
+@pytest.mark.parametrize("on_console", [False, True])
+def test_a_guard_that_is_not_verbose_prints_nothing_and_finds_the_same(printed, add_handler, on_console):
+    add_handler("", logging.StreamHandler() if on_console else logging.FileHandler("run.log"))
+    guard = watch(GradGuard(verbose=False), ForgottenEncoder())
+    assert not re.search("stale-weights|GradGuard", printed())
+    assert only(guard.findings).code == "stale-weights"
+    assert on_console or HEADLINE in Path("run.log").read_text()
 
 
 def test_the_summary_follows_an_exception_and_leaves_it_alone(printed):
@@ -101,7 +111,7 @@ def test_the_summary_follows_an_exception_and_leaves_it_alone(printed):
 
     with pytest.raises(ZeroDivisionError):
         fit(Model(), GradGuard())
-    assert " ".join(printed().split()).count("MissingGradients too few steps (12 of 50)") == 1
+    assert " ".join(printed().split()).count("MissingGradients: too few steps (12 of 50)") == 1
 
 
 INTERRUPTED = """

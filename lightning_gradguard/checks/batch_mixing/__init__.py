@@ -8,6 +8,7 @@ from typing_extensions import override
 
 from lightning_gradguard.checks.base import Check, rules_in
 from lightning_gradguard.common import settings
+from lightning_gradguard.common.settings import Count, Unset
 from lightning_gradguard.evidence.mixing import MixingSettings
 
 
@@ -35,8 +36,8 @@ class BatchMixing(Check):
 
     rules = rules_in(__name__)
 
-    def __init__(self, *, every_n_steps: int | None = None, max_seconds: float = 10.0) -> None:
-        self.every_n_steps = None if every_n_steps is None else settings.positive_int("every_n_steps", every_n_steps)
+    def __init__(self, *, every_n_steps: Count | Unset = None, max_seconds: float = 10.0) -> None:
+        self.every_n_steps = settings.optional_int("every_n_steps", every_n_steps)
         self.max_seconds = settings.positive_number("max_seconds", max_seconds)
 
     @override

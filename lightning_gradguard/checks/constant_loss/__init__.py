@@ -8,7 +8,7 @@ from torchmetrics import Metric
 from typing_extensions import override
 
 from lightning_gradguard.checks.base import Check, rules_in
-from lightning_gradguard.common.settings import SettingError, positive_int
+from lightning_gradguard.common.settings import Count, SettingError, is_unset, positive_int
 
 
 class ConstantLoss(Check):
@@ -33,7 +33,8 @@ class ConstantLoss(Check):
 
     rules = rules_in(__name__)
 
-    def __init__(self, *, monitor: str | Metric | None = None, patience: int = 50) -> None:
+    def __init__(self, *, monitor: str | Metric | None = None, patience: Count = 50) -> None:
+        monitor = None if is_unset(monitor) else monitor
         if not (monitor is None or isinstance(monitor, Metric) or (isinstance(monitor, str) and monitor.strip())):
             raise SettingError(f"`monitor` must be a logged name or a torchmetrics metric, not {monitor!r}")
         self.monitor = monitor

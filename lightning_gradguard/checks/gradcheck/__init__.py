@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from typing_extensions import override
 
 from lightning_gradguard.checks.base import Check, rules_in
 from lightning_gradguard.common import settings
+from lightning_gradguard.common.settings import Count, Names, Unset
 from lightning_gradguard.evidence.probes import ProbeSettings
 from lightning_gradguard.findings import ProbeResult
 from lightning_gradguard.probing.api import Extent, probe_with
@@ -53,17 +54,17 @@ class GradCheck(Check):
     def __init__(
         self,
         *,
-        modules: str | Sequence[str] = (),
-        every_n_steps: int | None = None,
-        second_order: bool | None = None,
+        modules: Names = (),
+        every_n_steps: Count | Unset = None,
+        second_order: bool | Unset = None,
         exhaustive: bool = False,
         max_seconds: float = MAX_SECONDS,
-        max_elements: int = MAX_ELEMENTS,
-        max_routine_elements: int = 1_000_000,
+        max_elements: Count = MAX_ELEMENTS,
+        max_routine_elements: Count = 1_000_000,
     ) -> None:
         self.modules = settings.strings("modules", modules)
-        self.every_n_steps = None if every_n_steps is None else settings.positive_int("every_n_steps", every_n_steps)
-        self.second_order = None if second_order is None else settings.flag("second_order", second_order)
+        self.every_n_steps = settings.optional_int("every_n_steps", every_n_steps)
+        self.second_order = None if settings.is_unset(second_order) else settings.flag("second_order", second_order)
         self.exhaustive = settings.flag("exhaustive", exhaustive)
         self.max_seconds = settings.positive_number("max_seconds", max_seconds)
         self.max_elements = settings.positive_int("max_elements", max_elements)

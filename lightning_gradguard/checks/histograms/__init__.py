@@ -7,7 +7,7 @@ from typing import Any
 from typing_extensions import override
 
 from lightning_gradguard.checks.base import Check
-from lightning_gradguard.common.settings import positive_int
+from lightning_gradguard.common.settings import Count, positive_int
 from lightning_gradguard.evidence.histograms import HistogramSettings
 
 
@@ -28,7 +28,7 @@ class GradientHistograms(Check):
         guard = GradGuard(histograms=GradientHistograms(every_n_steps=100))
     """
 
-    def __init__(self, *, every_n_steps: int = 500, max_parameters: int = 256) -> None:
+    def __init__(self, *, every_n_steps: Count = 500, max_parameters: Count = 256) -> None:
         self.every_n_steps = positive_int("every_n_steps", every_n_steps)
         self.max_parameters = positive_int("max_parameters", max_parameters)
 

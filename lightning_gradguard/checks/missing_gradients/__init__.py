@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lightning_gradguard.checks.base import Check, rules_in
-from lightning_gradguard.common.settings import positive_int
+from lightning_gradguard.common.settings import Count, positive_int
 
 
 class MissingGradients(Check):
@@ -27,5 +27,5 @@ class MissingGradients(Check):
 
     rules = rules_in(__name__)
 
-    def __init__(self, *, patience: int = 50) -> None:
+    def __init__(self, *, patience: Count = 50) -> None:
         self.patience = positive_int("patience", patience)

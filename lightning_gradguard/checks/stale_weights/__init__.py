@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lightning_gradguard.checks.base import Check, rules_in
-from lightning_gradguard.common.settings import positive_int
+from lightning_gradguard.common.settings import Count, positive_int
 
 
 class StaleWeights(Check):
@@ -25,5 +25,5 @@ class StaleWeights(Check):
 
     rules = rules_in(__name__)
 
-    def __init__(self, *, patience: int = 30) -> None:
+    def __init__(self, *, patience: Count = 30) -> None:
         self.patience = positive_int("patience", patience)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lightning_gradguard.checks.base import Check, rules_in
-from lightning_gradguard.common.settings import positive_int
+from lightning_gradguard.common.settings import Count, positive_int
 
 
 class UnclearedGradients(Check):
@@ -27,5 +27,5 @@ class UnclearedGradients(Check):
 
     rules = rules_in(__name__)
 
-    def __init__(self, *, patience: int = 5) -> None:
+    def __init__(self, *, patience: Count = 5) -> None:
         self.patience = positive_int("patience", patience)

@@ -24,6 +24,7 @@ from lightning_gradguard.hosts.lightning.host import TrainerHost, accumulates
 from lightning_gradguard.hosts.lightning.packages import EitherCallback
 from lightning_gradguard.hosts.lightning.strategies import at_worker_exit
 from lightning_gradguard.hosts.lightning.testing_stage import EvaluationWatch
+from lightning_gradguard.reporting.summary import Summary
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -58,6 +59,16 @@ class EngineCallback(EitherCallback):
     def probes(self) -> list[ProbeResult]:
         """The latest result for each probed subject."""
         return list(self._results.probes)
+
+    def summary(self) -> Summary:
+        """The open findings, and what was checked. It prints as text, and shows as HTML in a notebook."""
+        return self._results.summary
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self.summary()))
 
     def _checks(self) -> Sequence[AnyCheck]:
         raise NotImplementedError
@@ -97,6 +108,8 @@ class EngineCallback(EitherCallback):
             return
         ours = _ours(trainer, pl_module)
         earlier, self._engine = self._engines.pop(trainer, None), None
+        if earlier is not None:
+            earlier.release()
         if self not in ours or self is not _leader(ours):
             return
         guards = [(options, callback) for callback in ours if (options := callback._options())]

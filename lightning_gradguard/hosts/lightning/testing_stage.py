@@ -51,5 +51,5 @@ class EvaluationWatch:
             diagnosis = Diagnosis(IgnoreList(self._options.ignore))
             news = diagnosis.hear([*(each for signals in said for each in signals), *self._failures.notices], 0, False)
             if self._aloud:
-                self._failures.attempt("terminal", Terminal().announce, news)
+                self._failures.attempt("terminal", Terminal(self._options.verbose).announce, news)
         return diagnosis.findings
