@@ -10,6 +10,7 @@ from lightning_gradguard.checks.base import Check
 from lightning_gradguard.guard import GradGuard
 from lightning_gradguard.hosts.lightning.callback import EngineCallback
 from lightning_gradguard.hosts.lightning.packages import EitherCallback
+from lightning_gradguard.hosts.loop.intercepts import is_listening
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -21,7 +22,7 @@ class GuardAdder(EitherCallback):
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         present = cast(Any, trainer).callbacks
-        if any(isinstance(callback, GradGuard) for callback in present):
+        if is_listening() or any(isinstance(callback, GradGuard) for callback in present):
             return
         guard = GradGuard()
         # A check that is a callback of its own keeps its settings.

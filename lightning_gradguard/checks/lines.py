@@ -80,6 +80,8 @@ class Lines:
         return seen or self.optimizer(None, "the rate is set here")
 
     def missing_step(self, optimizer: OptimizerState) -> Place:
+        if self._model.loop and len(passes := calls_in(self._model.loop, "backward")) == 1:
+            return {"location": passes[0], "label": "no step of the optimizer follows this"}
         method = "training_step" if self._model.manual else "optimizer_step"
         return self._method(method, "this does not step the optimizer") or self.optimizer(optimizer, "it is built here")
 
@@ -131,7 +133,7 @@ class Lines:
 
     def unpacking(self, optimizer: OptimizerState) -> Place:
         running = {locate_frame(frame).function for frame in optimizer.stepped_at}
-        calls = [call for call in calls_in(self._model.classes[""], "optimizers") if call.function in running]
+        calls = [call for call in calls_in(self._model.training, "optimizers") if call.function in running]
         if len(calls) == 1:
             return {"location": calls[0], "label": "they come in the order of `configure_optimizers`"}
         return at(optimizer.stepped_at, "this steps the other network's optimizer")
@@ -150,5 +152,5 @@ class Lines:
         return self._trace.mask(self._parameters.select(chosen)) if self._trace else 0
 
     def _method(self, name: str, label: str) -> Place:
-        location = locate_function(getattr(self._model.classes[""], name, None))
+        location = locate_function(getattr(self._model.training, name, None))
         return {"location": location, "label": label} if location and origin_of(location.file) != "framework" else {}

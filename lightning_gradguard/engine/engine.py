@@ -22,7 +22,6 @@ from lightning_gradguard.engine.judging import AnyCheck, Judge
 from lightning_gradguard.engine.observer import Observer
 from lightning_gradguard.engine.options import Options, Requests
 from lightning_gradguard.engine.planner import Planner
-from lightning_gradguard.engine.ranks import Ranks
 from lightning_gradguard.engine.readers import FROM_READER, Readers
 from lightning_gradguard.engine.reports import Reports
 from lightning_gradguard.engine.results import Results
@@ -75,7 +74,7 @@ class Engine:
         self._failures = Failures(host.device)
         self._planner = Planner(options.every_n_steps, host.manual, self._requests)
         self._judge = Judge(checks, self._planner, self._failures)
-        self._ranks = Ranks(host.rank, host.world_size)
+        self._ranks = host.ranks()
         self._reports = Reports(host, options, self._judge, self._failures, owners)
         self._exchange = Exchange(self._reports, self._ranks, self._planner, self._failures)
         self._action = Action(host, options, self._reports, self._ranks)
@@ -86,9 +85,9 @@ class Engine:
         self._edges, self._outset = (False, False), Outset()
         self._resumed_from: Contents | None = None
         self._lost_at: int | None = None
-        self._origins, self._setting_up, self._listening = Origins(), ExitStack(), ExitStack()
+        self.origins, self._setting_up, self._listening = Origins(), ExitStack(), ExitStack()
         if options.trace:
-            self._setting_up.enter_context(self._origins.watching())
+            self._setting_up.enter_context(self.origins.watching())
 
     def begin_fit(self) -> None:
         """The model is in place, and no hook of the training has run."""
@@ -96,9 +95,18 @@ class Engine:
         if (module := self.host.module()) is not None and not self._started:
             self._outset = self._failures.attempt("modes", read_outset, module) or Outset()
 
-    def begin_batch(self, step: int, accumulating: bool, data: Any, index: int, last: bool) -> None:
-        """An ``accumulating`` batch only adds to the gradients. ``index`` and ``last`` place it in its epoch."""
-        self._planner.advance(step, accumulating)
+    def begin_batch(self, step: int, accumulating: bool, data: Any, index: int, last: bool, late: bool = False) -> None:
+        """Begin a batch.
+
+        Args:
+            step: Its place on the axis of the curves.
+            accumulating: It only adds to the gradients.
+            data: What it holds.
+            index: Its place in the epoch.
+            last: It ends the epoch.
+            late: Its forward pass has run unseen.
+        """
+        self._planner.advance(step, accumulating, late)
         self._reports.batches += 1
         if not self._started:
             self._started = True
@@ -133,6 +141,20 @@ class Engine:
             self._close_window(final=False)
             self._act()
         self._around(Surroundings.after_step)
+
+    def pause_batch(self) -> None:
+        """What follows is no part of its forward or backward passes."""
+        self._observe(Observer.pause)
+        self._around(Surroundings.after_step)
+
+    def drop_batch(self) -> None:
+        """The batch that has begun never ran."""
+        self._reports.batches -= 1
+        self.release()
+
+    def attempt(self, action: Callable[..., None], *arguments: Any) -> None:
+        """Run a part of the host whose failure ends all reading, and nothing else."""
+        self._failures.attempt(_ITSELF, action, *arguments)
 
     def begin_validation(self) -> None:
         self._around(Surroundings.begin_validation)
@@ -215,6 +237,7 @@ class Engine:
         module, setup, skip_step = host.module(), host.setup(), self._requests.skip_step
         assert module is not None
         self._planner.can_trace = options.trace and not setup.unreadable
+        missing.update(setup.unseen)
         if setup.unreadable:
             lost = {kind for kinds in FROM_READER.values() for kind in kinds} - _WITHOUT_GRADIENTS
             missing.update(dict.fromkeys(lost, setup.unreadable))
@@ -232,11 +255,16 @@ class Engine:
         model = Model(classes_of(module), host.manual, setup.planned_steps, host.world_size, drops, setup.callbacks)
         replicated = setup.unreplicated is not None and self._ranks.connected
         model = replace(
-            model, plan=setup.plan, overfits=setup.overfits, replicated=replicated, data_classes=setup.data_classes
+            model,
+            plan=setup.plan,
+            overfits=setup.overfits,
+            replicated=replicated,
+            data_classes=setup.data_classes,
+            loop=setup.loop,
         )
-        self._failures.attempt("source", keep_sources, [*model.classes.values(), *model.callbacks, *model.data_classes])
+        self._failures.attempt("source", keep_sources, [*model.all_classes, *model.data_classes])
         requests = self._requests if self._reports.takes_histograms else replace(self._requests, histograms=None)
-        parts = self._planner, self._failures, requests, self._judge.wants, self._origins, self._outset
+        parts = self._planner, self._failures, requests, self._judge.wants, self.origins, self._outset
         readers = Readers(host, module, setup, model, *parts, may_replay=options.replay)
         diagnosis = self._reports.diagnosis
         readers.buffers_in_doubt = any(finding.code == "non-finite" for finding in diagnosis.inherited)

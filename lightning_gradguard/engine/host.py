@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_gradguard.engine.ranks import Ranks
 from lightning_gradguard.evidence.model import Plan
 from lightning_gradguard.evidence.optimizers import Schedulers
 from lightning_gradguard.evidence.parameters import Floats
@@ -36,6 +37,8 @@ class Setup:
         unreplicated: If the ranks are meant to have equal weights: the names for which they are not.
         wrapped: The ``id`` of each parameter that the model had when DDP wrapped it.
         data_classes: Those that provide the data, besides the model's.
+        loop: As in ``Model``. The batch may then be incomplete.
+        unseen: Why kinds of evidence cannot be had in this loop.
     """
 
     planned_steps: int | None = None
@@ -51,6 +54,8 @@ class Setup:
     unreplicated: Collection[str] | None = None
     wrapped: frozenset[int] = frozenset()
     data_classes: Sequence[type] = ()
+    loop: type | None = None
+    unseen: Mapping[type, str] = field(default_factory=dict)
 
 
 class Host(Protocol):
@@ -64,8 +69,12 @@ class Host(Protocol):
     manual: bool
     rank: int
     world_size: int
-    device: torch.device
     in_child: bool
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def ranks(self) -> Ranks: ...
 
     def module(self) -> nn.Module | None:
         """None once the model is gone."""
@@ -106,6 +115,9 @@ class Host(Protocol):
         """Whether the ranks still wait for a gradient of the last backward pass; None if there is no telling."""
 
     def replay(self, beginning: Beginning, recorder: Recorder, passes: int) -> None: ...
+
+    def reword(self, text: str) -> str:
+        """The rules give advice in Lightning's words."""
 
     def note_errors(self, count: int) -> None:
         """The number of open errors has changed."""

@@ -45,7 +45,6 @@ class Observer:
         self._host, self._planner, self._failures = readers.host, readers.planner, readers.failures
         self._attempt = self._failures.attempt
         self._manual, self._readable = self._host.manual, not readers.setup.unreadable
-        self._scales = self._host.loss_scale() is not None
         self.around = Surroundings(readers, deliver)
         self._data: Any = None
         self._cleanup = ExitStack()
@@ -68,7 +67,7 @@ class Observer:
             attempt("leftovers", readers.leftovers.begin_batch, self._cleanup)
         if readers.passes is not None and planner.follows_passes:
             attempt("passes", readers.passes.begin_batch, readers.table, planner.batches, self._cleanup)
-        for task, reader in readers.rounds.items():
+        for task, reader in () if planner.late else readers.rounds.items():
             attempt(task, reader.next_batch)
             if turn := planner.take(task):
                 attempt(task, reader.begin_round, turn)
@@ -91,7 +90,7 @@ class Observer:
             return
         self._passes += 1
         self._ever_hooked, self._announced, self._backward_is_direct = True, True, False
-        scale = self._host.loss_scale() if self._scales and self._manual else None
+        scale = self._host.loss_scale() if self._manual else None
         self._attempt("losses", self._readers.losses.note_backward, loss, scale)
         if not self._in_batch or not self._readable:
             return
@@ -161,7 +160,7 @@ class Observer:
             self._inspected_norm = 0.0
         self._end_trace()
         for task, reader in readers.rounds.items():
-            if reader.watching and task not in self._failures.failed:
+            if reader.watching and not planner.late and task not in self._failures.failed:
                 self._end_round(task)
 
     def read_edge_of_epoch(self, begins: bool, ends: bool) -> None:
@@ -175,6 +174,9 @@ class Observer:
     def note_loss(self, outputs: Any) -> None:
         planner, divisor = self._planner, self._host.loss_divisor()
         self._attempt("losses", self._readers.losses.note_batch, planner.step, outputs, divisor, planner.closing)
+
+    def pause(self) -> None:
+        self._cleanup.close()
 
     def release(self) -> None:
         """Remove everything that was installed for the present batch."""
@@ -200,7 +202,7 @@ class Observer:
                 attempt("modes", readers.modes.read, readers.module)
             if readers.symmetry is not None:
                 attempt("symmetry", readers.symmetry.read, readers.table)
-        scale = self._host.loss_scale() if self._scales else None
+        scale = self._host.loss_scale()
         norms = attempt("gradients", readers.gradients.read, readers.table, scale, planner.closing)
         self._unread_backward = False
         self._reads += 1

@@ -30,6 +30,8 @@ _PASS_BATCHES, _PASS_INTERVAL = 16, 500
 # Fingerprints come in runs, since workers repeat each other's batches in turn.
 _FIRST_BATCHES, _BATCH_RUN, _BATCH_INTERVAL = 64, 8, 500
 _MAX_SHARE = 0.001
+# Under accumulation, all batches of a step but the first may be late.
+_LATE_ATTEMPT = 0.1
 
 Task = Literal["graph", "unregistered", "curves", "probes", "mixing", "histograms"]
 
@@ -82,7 +84,7 @@ class _Inquiry:
     """A suspicion's traces, and how many batches were traced for it."""
 
     traces: list[Trace] = field(default_factory=list)
-    attempts: int = 0
+    attempts: float = 0
 
     def is_over(self, suspicion: Suspicion) -> bool:
         # A batch may have no backward pass.
@@ -101,6 +103,7 @@ class Planner:
         reading: Whether the gradients of the present batch are read.
         resting: Whether the present batch is far from any reading, so that its loss is all that matters.
         closing: Whether the present batch ends a window.
+        late: Whether it was told of only after its forward pass, which therefore cannot be watched.
         span: How many batches the present reading stands for.
         reads_graph: Whether the graphs of its losses are read.
         reads_batch: Whether its fingerprint is taken.
@@ -113,7 +116,7 @@ class Planner:
     def __init__(self, every_n_steps: int, manual: bool, requests: Requests) -> None:
         self.batches = self.step = 0
         self.resting = self.step_is_read = self.continues_step = self.accumulating = self.reading = self.closing = False
-        self.reads_batch = self.reads_graph = self.follows_passes = self.can_trace = self.compiled = False
+        self.reads_batch = self.reads_graph = self.follows_passes = self.can_trace = self.compiled = self.late = False
         self._graph_batch = 0
         self.span = 1
         self._every_n_steps, self._manual = every_n_steps, manual
@@ -136,7 +139,8 @@ class Planner:
         self._inquiries: dict[str, dict[Suspicion, _Inquiry]] = {}
         self._served: list[tuple[Suspicion, _Inquiry]] = []
 
-    def advance(self, step: int, accumulating: bool) -> None:
+    def advance(self, step: int, accumulating: bool, late: bool = False) -> None:
+        self.late = late
         self.step, self.continues_step, self.accumulating = step, self.accumulating, accumulating
         self.batches += 1
         self.step_is_read = step % self._every_n_steps == 0
@@ -193,7 +197,9 @@ class Planner:
             for suspicion, inquiry in inquiries.items()
             if not inquiry.is_over(suspicion) and suspicion.after <= self.step
         ]
-        if not waiting:
+        for _, inquiry in waiting if self.late else ():
+            inquiry.attempts += _LATE_ATTEMPT
+        if not waiting or self.late:
             return None
         self.compiled = self.compiled or is_compiled()
         certain = any(suspicion.certain for suspicion, _ in waiting)

@@ -116,7 +116,7 @@ class Readers:
         self.gradients, self.updates, self.optimizers = GradientReader(), UpdateReader(), OptimizerReader(origins)
         self.losses = LossReader(module, host.logged, requests.monitor, host.manual)
         shapes = host.true_shapes if setup.sharded else None
-        self.traces = TraceReader(module, host.replay if may_replay else None, host.device, shapes)
+        self.traces = TraceReader(module, host.replay if may_replay else None, host.device, shapes, setup.loop is None)
         self.modes = ModeReader(outset.training) if wants(Modes) else None
         self.batches = BatchReader() if wants(Batches) else None
         self.logged = LoggedReader() if wants(Logged) else None

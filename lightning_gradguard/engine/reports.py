@@ -55,7 +55,7 @@ class Reports:
         self.takes_histograms = self._reporter.takes_histograms
         self._frozen: Sequence[str] = ()
         self._trainable: tuple[Parameters, Mask] | None = None
-        self._output = ""
+        self._output: Sequence[str] = ()
         self._errors = 0
         self.clear()
 
@@ -79,7 +79,8 @@ class Reports:
         """
         probes = [signal for signal in signals if isinstance(signal, ProbeResult)]
         self._probes.update({probe.subject: probe for probe in probes})
-        news = self.diagnosis.hear((s for s in signals if isinstance(s, Symptom | Recovery)), step, patient)
+        said = [self._reworded(s) if isinstance(s, Symptom) else s for s in signals if not isinstance(s, ProbeResult)]
+        news = self.diagnosis.hear(said, step, patient)
         threshold = SEVERITY_RANK[self._options.action_on]
         self.triggers += [f for f in news if SEVERITY_RANK[f.severity] >= threshold and f.code != "check-failed"]
         self._reporter.probes(step, probes)
@@ -95,7 +96,7 @@ class Reports:
             self._frozen = names.outermost(parameters.select(frozen), parameters.names)
             self._trainable = parameters, frozen
             if graphs is not None and graphs.fresh:
-                self._output = frozen_output(parameters, frozen, graphs.fresh[-1]) if frozen.any() else ""
+                self._output = frozen_output(parameters, frozen, graphs.fresh[-1]) if frozen.any() else ()
         self._reporter.measure(window, each_parameter=bool(len(window.norms) and planner.take("curves", ahead=1)))
 
     def histograms(self, histograms: Sequence[tuple[int, Histogram]], reader: HistogramReader) -> None:
@@ -140,6 +141,9 @@ class Reports:
         self.diagnosis.restore(state["diagnosis"])
         self._probes = {data["subject"]: from_plain(ProbeResult, data) for data in state["probes"]}
         self._share()
+
+    def _reworded(self, symptom: Symptom) -> Symptom:
+        return replace(symptom, hint=self._host.reword(symptom.hint))
 
     def _share(self, aloud: bool | None = None) -> None:
         findings, probes = self.diagnosis.findings, list(self._probes.values())

@@ -16,6 +16,7 @@ from lightning_gradguard.source.hooks import hooks_that_evaluate
 
 # Watching a hook slows all Python code meanwhile, the loader's too.
 _WATCHED_EPOCHS, _WATCHED_BATCHES = 3, 500
+_FIRST_BATCHES, _ROUND = 2, 50
 
 
 class Surroundings:
@@ -46,7 +47,10 @@ class Surroundings:
         if self._hooks is not None:
             self.examine_hooks()
             self._epochs += last
-            of_batches = any("batch" in name for name in self._hook_names) and planner.batches <= _WATCHED_BATCHES
+            # Such hooks run on every batch, or on multiples of a round number.
+            is_round = any(not count % _ROUND for count in (planner.step, planner.step + 1, index + 1))
+            chosen = planner.batches <= _FIRST_BATCHES or (is_round and planner.batches <= _WATCHED_BATCHES)
+            of_batches = chosen and any("batch" in name for name in self._hook_names)
             self._hooks_are_due = of_batches or (last and self._epochs <= _WATCHED_EPOCHS)
         if planner.reads_batch and readers.batches is not None and not is_capturing():
             self._attempt("batches", readers.batches.read, data, planner.step, index)
@@ -82,7 +86,7 @@ class Surroundings:
         known = self._host.last_computed(), self._host.monitored(), self._readers.module
         records = [
             self._validation and self._attempt("validation", self._validation.take, *known),
-            self._noise and self._attempt("noise", self._noise.take, self._planner.can_trace),
+            self._noise and self._attempt("noise", self._noise.take),
             self._inputs and self._attempt("inputs", self._inputs.take),
         ]
         for record in filter(None, records) if judged else ():

@@ -20,7 +20,7 @@ from lightning_gradguard.tracing.operations import tensors_of_batch
 
 _MAX_FIELDS = 8
 MAX_LABELS = 256
-_FEWEST_ROWS = 4
+_FEWEST_ROWS, _MAX_CLASSES = 4, 1000
 _SUMMABLE = (
     torch.bool,
     torch.uint8,
@@ -63,7 +63,7 @@ class Fingerprint:
         index: Its place in the epoch.
         digest: Equal for equal batches; empty if it holds no more than a number for each sample.
         same_rows: It has several rows, all of them the same.
-        labels: For each tensor with one number per sample, by its place in the batch: the first numbers.
+        labels: For each tensor that could hold labels, by its place in the batch: the first of them.
     """
 
     step: int
@@ -97,12 +97,11 @@ class BatchReader:
     def read(self, data: Any, step: int, index: int) -> None:
         with unobserved():
             fields = fields_of(data)
-            labels = {
-                at: each.detach().reshape(-1)[:MAX_LABELS] for at, each in fields.items() if each.numel() == len(each)
-            }
-            summaries = [_summary(each.detach()) for at, each in fields.items() if at not in labels]
+            labels = {at: found for at, each in fields.items() if (found := labels_in(each)) is not None}
+            singles = [fields[at].numel() == len(fields[at]) for at in labels]
+            summaries = [_summary(each.detach()) for each in fields.values() if each.numel() != len(each)]
             parts = [*summaries, *(each.to(torch.float32, copy=True) for each in labels.values())]
-            self._unread.append(Pending(partial(_fingerprint, step, index, list(labels)), *parts))
+            self._unread.append(Pending(partial(_fingerprint, step, index, list(labels), singles), *parts))
 
     def take(self, loader: Loader) -> Batches:
         unread, self._unread = self._unread, []
@@ -116,6 +115,14 @@ def fields_of(data: Any) -> dict[int, Tensor]:
         for at, each in enumerate(tensors_of_batch(data)[:_MAX_FIELDS])
         if each.dtype in _SUMMABLE and is_plain(each) and each.ndim
     }
+
+
+def labels_in(tensor: Tensor) -> Tensor | None:
+    """The first labels, if it could hold them: as one number for each sample, or as shares of the classes."""
+    if tensor.numel() == len(tensor):
+        return tensor.detach().reshape(-1)[:MAX_LABELS]
+    shares = tensor.ndim == 2 and tensor.shape[1] <= _MAX_CLASSES and tensor.is_floating_point()
+    return tensor.detach()[:MAX_LABELS].argmax(1) if shares else None
 
 
 def describe_loader(loader: object, overfits: bool) -> Loader:
@@ -140,9 +147,11 @@ def _summary(tensor: Tensor) -> Tensor:
     return torch.cat([torch.stack([varies, same & (len(tensor) >= _FEWEST_ROWS)]).float(), sums[:MAX_LABELS], columns])
 
 
-def _fingerprint(step: int, index: int, places: Sequence[int], *parts: Floats) -> Fingerprint:
+def _fingerprint(step: int, index: int, places: Sequence[int], singles: Sequence[bool], *parts: Floats) -> Fingerprint:
     summaries, labels = parts[: len(parts) - len(places)], parts[len(parts) - len(places) :]
     varied = [summary for summary in summaries if summary[0]]
     digest = hashlib.blake2b(b"".join(part.tobytes() for part in parts), digest_size=8).digest() if varied else b""
-    same_rows = bool(varied) and all(summary[1] for summary in varied)
+    # One number that differs is the target; a second is an input.
+    differing = sum(len(set(each.tolist())) > 1 for each, single in zip(labels, singles, strict=True) if single)
+    same_rows = bool(varied) and all(summary[1] for summary in varied) and differing < 2
     return Fingerprint(step, index, digest, same_rows, dict(zip(places, labels, strict=True)))

@@ -52,7 +52,7 @@ class Evaluated:
     Attributes:
         noise: What a traced batch has shown, for as long as there is a sign of it.
         repeated: That batch ran one input several times, as for Monte Carlo samples.
-        untraced: There is a sign, and no batch can be traced.
+        untraced: There is a sign, and no batch has been traced.
     """
 
     noise: Sequence[Noise] = ()
@@ -108,9 +108,9 @@ class NoiseReader:
     def release(self) -> None:
         self._installed.close()
 
-    def take(self, can_trace: bool) -> Evaluated:
+    def take(self) -> Evaluated:
         signs, self._signs, self._batches = self._signs, set(), 0
-        if signs - self._traced and (not can_trace or is_compiled(self._model)):
+        if signs - self._traced:
             return Evaluated(untraced=True)
         return self._found if signs else Evaluated()
 

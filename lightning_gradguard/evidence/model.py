@@ -46,6 +46,7 @@ class Model:
         overfits: Whether the loop is told to repeat a few batches.
         replicated: Whether several ranks are meant to have equal weights.
         data_classes: Those that provide the data, besides the model's.
+        loop: Outside a Trainer, a class whose methods are the loop's code and the model's.
     """
 
     classes: Mapping[str, type] = field(default_factory=lambda: {"": nn.Module})
@@ -58,11 +59,17 @@ class Model:
     overfits: bool = False
     replicated: bool = False
     data_classes: Sequence[type] = ()
+    loop: type | None = None
+
+    @property
+    def training(self) -> type:
+        """The class whose methods run the training."""
+        return self.loop or self.classes[""]
 
     @property
     def all_classes(self) -> list[type]:
         """Those of the modules, the root's first, and of the callbacks."""
-        return [*dict.fromkeys(self.classes.values()), *self.callbacks]
+        return [*dict.fromkeys([self.training, *self.classes.values()]), *self.callbacks]
 
 
 def modules_of(model: nn.Module) -> dict[str, nn.Module]:

@@ -165,7 +165,7 @@ class OptimizerReader:
 
     def stepped(self, optimizer: Optimizer, step: int, passes: int, inspected: bool) -> None:
         """The stack, and a rate that is a tensor, cost too much to read unless the step is ``inspected``."""
-        history = self._history(optimizer)
+        history = self._history(optimizer, stepping=True)
         history.last_step = step
         if inspected:
             history.stepped_at, history.after_pass = current_stack(), passes
@@ -182,12 +182,12 @@ class OptimizerReader:
         hooked = (self._steps_in_hooks and bool(tensor._post_accumulate_grad_hooks) for tensor in table.tensors)
         return np.fromiter(hooked, dtype=bool)
 
-    def _history(self, optimizer: Optimizer) -> _History:
+    def _history(self, optimizer: Optimizer, stepping: bool = False) -> _History:
         history = self._histories.get(optimizer)
         if history is None:
             self._steps_in_hooks |= inside_backward()
             history = self._histories[optimizer] = _History(
-                () if optimizer in self.managed else current_stack(), _own_step(type(optimizer).step)
+                current_stack() if stepping else (), _own_step(type(optimizer).step)
             )
         return history
 

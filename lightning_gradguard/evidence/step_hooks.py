@@ -16,6 +16,8 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from lightning_gradguard.common.overlapping import overlapping
+
 Function = TypeVar("Function")
 
 
@@ -32,27 +34,44 @@ class StepListener(Protocol):
 # Under manual optimization the hooks run inside `training_step`, where Dynamo would compile them.
 _uncompiled: Callable[[Function], Function] = torch.compiler.disable
 _lock = threading.RLock()
-_installed = ExitStack()
 _listeners: tuple[tuple[int, weakref.ref[StepListener]], ...] = ()
+_edges: dict[int, Callable[[Optimizer, bool], None]] = {}
+
+
+@contextmanager
+def _global_hooks() -> Iterator[None]:
+    with register_optimizer_step_pre_hook(_before), register_optimizer_step_post_hook(_after):
+        yield
+
+
+# All runs share one pair of torch's global hooks: a change to their table can make another thread's step raise.
+_hooked = overlapping(_global_hooks)
 
 
 @contextmanager
 def listening(listener: StepListener) -> Iterator[None]:
-    """All runs share one pair of torch's global hooks: a change to their table can make another thread's step raise."""
     global _listeners
     entry = threading.get_ident(), weakref.ref(listener)
-    with _lock:
-        if not _listeners:
-            _installed.enter_context(register_optimizer_step_pre_hook(_before))
-            _installed.enter_context(register_optimizer_step_post_hook(_after))
-        _listeners = (entry, *_listeners)
-    try:
-        yield
-    finally:
+    with _hooked():
         with _lock:
-            _listeners = tuple(other for other in _listeners if other is not entry)
-            if not _listeners:
-                _installed.close()
+            _listeners = (entry, *_listeners)
+        try:
+            yield
+        finally:
+            with _lock:
+                _listeners = tuple(other for other in _listeners if other is not entry)
+
+
+@contextmanager
+def noting_steps(note: Callable[[Optimizer, bool], None]) -> Iterator[None]:
+    """Be told of each step in this thread, and whether it begins or has ended: before and after any listener."""
+    thread = threading.get_ident()
+    with _hooked():
+        _edges[thread] = note
+        try:
+            yield
+        finally:
+            del _edges[thread]
 
 
 def inside_backward() -> bool:
@@ -72,6 +91,8 @@ def _listener(optimizer: Optimizer) -> StepListener | None:
 
 @_uncompiled
 def _before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if note := _edges.get(threading.get_ident()):
+        note(optimizer, True)
     listener = _listener(optimizer)
     if listener is None:
         return None
@@ -99,6 +120,8 @@ def _after_closure(listener: StepListener, optimizer: Optimizer) -> None:
 def _after(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if (listener := _listener(optimizer)) is not None:
         listener.after_update(optimizer)
+    if note := _edges.get(threading.get_ident()):
+        note(optimizer, False)
 
 
 def after_each_backward(

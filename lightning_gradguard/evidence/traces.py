@@ -88,6 +88,7 @@ class TraceReader:
         replay: None if that is not allowed.
         device: Where the model trains.
         true_shapes: If the model is sharded, gives the shapes of the parameters that are stored as flat pieces.
+        knows_batch: Whether a step has no other data than its batch.
     """
 
     def __init__(
@@ -96,7 +97,9 @@ class TraceReader:
         replay: Replay | None,
         device: torch.device,
         true_shapes: Callable[[], Mapping[int, Sequence[int]]] | None = None,
+        knows_batch: bool = True,
     ) -> None:
+        self._knows_batch = knows_batch
         self._module, self._replay, self._device, self._true_shapes = module, replay, device, true_shapes
         self._beginnings: list[Beginning] = []
         self._live: Recorder | None = None
@@ -178,6 +181,7 @@ class TraceReader:
                 yield trace
 
     def _recorder(self, table: ParameterTable, data: Any, step: int, deep: bool) -> Recorder:
+        data = data if self._knows_batch else None
         # The table may be some steps old, and layers may have been replaced since.
         return Recorder(self._module, ParameterTable(self._module, table.named()).named(), data, step, deep)
 

@@ -14,8 +14,8 @@ _MAX_LISTED = 5
 _UNITS = ((10**9, "B"), (10**6, "M"), (10**4, "k"))
 
 
-def what_trains(parameters: Parameters, frozen: Mask, output: str) -> list[str]:
-    """``output`` names the frozen layer that the loss is computed from, if there is one."""
+def what_trains(parameters: Parameters, frozen: Mask, output: Sequence[str]) -> list[str]:
+    """``output`` has the frozen layers that the loss may be computed from."""
     total, trainable = int(parameters.sizes.sum()), int(parameters.sizes[~frozen].sum())
     if not frozen.any() or not trainable:
         return [f"trains: {'all' if trainable else 'none of'} {_amount(total)} weights"]
@@ -27,19 +27,19 @@ def what_trains(parameters: Parameters, frozen: Mask, output: str) -> list[str]:
     which = f"all but {_listed(still)}" if share > 0.5 and len(still) < len(learning) else _listed(learning)
     return [
         f"trains: {percent} of {_amount(total)} weights: {which}",
-        *[f"the output layer `{output}` is frozen"] * bool(output),
+        *[f"the output layer {' or '.join(f'`{name}`' for name in output)} is frozen"] * bool(output),
     ]
 
 
-def frozen_output(parameters: Parameters, frozen: Mask, graph: LossGraph) -> str:
-    """The last frozen matrix that fits, if no layer just before the loss has a weight that learns."""
+def frozen_output(parameters: Parameters, frozen: Mask, graph: LossGraph) -> list[str]:
+    """The last frozen matrices that fit, if no layer just before the loss has a weight that learns."""
     layers = [each for each in graph.tail if each.is_layer]
     if not layers or any(source.before(RESHAPES).parameter for layer in layers for source in layer.graded):
-        return ""
+        return []
     widths = {layer.shape[1] for layer in layers if None in layer.inputs and len(layer.shape) > 1}
     matrices = zip(parameters.names, parameters.shapes, frozen & parameters.matrices, strict=True)
     fitting = [name for name, shape, still in matrices if still and shape[0] in widths]
-    return fitting[-1].removesuffix(".weight") if fitting else ""
+    return [name.removesuffix(".weight") for name in fitting[-3:]]
 
 
 def _folded(modules: Sequence[str]) -> list[str]:
@@ -57,6 +57,7 @@ def _listed(entries: Sequence[str]) -> str:
 
 
 def _amount(count: int) -> str:
+    count = int(float(f"{count:.3g}")) if count >= _UNITS[-1][0] else count
     return next(
         (f"{count / (1000 if unit == 'k' else size):.3g}{unit}" for size, unit in _UNITS if count >= size), f"{count:,}"
     )

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from types import CodeType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 _MAX_FILES = 256
 _MAX_VERSIONS = 4
@@ -20,6 +21,7 @@ _VALID_ESCAPES = "\\'\"abfnrtv01234567xNuU"
 _BACKSLASH = "\x1a"
 _INEXACT = "@py"
 _snapshots: dict[str, list[SourceFile]] = {}
+_originals: WeakKeyDictionary[CodeType, CodeType] = WeakKeyDictionary()
 
 
 class SourceFile:
@@ -75,8 +77,14 @@ def remember(name: str) -> list[SourceFile]:
     return versions
 
 
+def stands_in(code: CodeType, original: CodeType) -> None:
+    """Note that some code was compiled from a part of the original's text."""
+    _originals.update(dict.fromkeys(_nested(code), original))
+
+
 def source_of(code: CodeType) -> SourceFile | None:
     """The text that ``code`` was compiled from, or None if it is gone. The newest such text has the latest comments."""
+    code = _originals.get(code, code) if _originals else code
     return next((version for version in remember(code.co_filename) if version.is_source_of(code)), None)
 
 

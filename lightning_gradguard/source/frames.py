@@ -25,6 +25,8 @@ _FRAMEWORKS = (
 _STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
 FORWARDING = (lambda forwarded, args, kwargs: forwarded(*args, **kwargs)).__code__
 """Copies of this code stand in for a call's callers. It has one line, so a copy is at the line that it is given."""
+TRANSPARENT: set[int] = set()
+"""The ``id`` of code of ours that only passes on a call of the user's."""
 
 
 class Frame(NamedTuple):

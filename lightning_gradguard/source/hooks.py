@@ -6,11 +6,13 @@ import ast
 import re
 from collections.abc import Iterable, Iterator
 from types import CodeType
+from typing import cast
 
+from lightning_gradguard.common.names import is_within
 from lightning_gradguard.findings import Location
 from lightning_gradguard.source.frames import Frame, Stack, origin_of
-from lightning_gradguard.source.locate import locate_node, syntax_of
-from lightning_gradguard.source.search import functions_of, statement_at
+from lightning_gradguard.source.locate import is_script, locate_node, syntax_of
+from lightning_gradguard.source.search import enclosing, functions_of, statement_at
 
 _EVALUATES = re.compile(r"no_grad|inference_mode|eval|valid|test|accura|predict|argmax", re.IGNORECASE)
 _RUNS_A_MODEL = re.compile(
@@ -19,7 +21,13 @@ _RUNS_A_MODEL = re.compile(
 _SCORES = re.compile(
     r"argmax|\.max\(|topk|== \w+\b(?<!\d)|\.eq\(|loss|entropy|accura|metric|criterion|error", re.IGNORECASE
 )
-_SAMPLES = re.compile(r"\.(std|var)\(|\bmc_|_mc\b|monte|uncertain|update_bn|recalib|reset_running", re.IGNORECASE)
+_SPREAD, _REPEATS = re.compile(r"\.(std|var)\("), re.compile(r"\brange\(|\.(repeat|expand)\w*\(")
+_WITHOUT_GRADIENT = re.compile(r"no_grad|inference_mode|generate|sampl|predict|(?<![a-z])(val|valid\w*|test)(?![a-z])")
+_SAMPLES = re.compile(r"\bmc_|_mc\b|monte|uncertain|update_bn|recalib|reset_running", re.IGNORECASE)
+_NO_MODEL = re.compile(
+    r"^(torch\.|(zip|enumerate|len|range|print|isinstance|min|max|float|int|list)$)"
+    r"|(_|\.(log|log_dict|item|detach|items|values|state_dict|(named_)?(parameters|buffers)))$"
+)
 _TO_EVAL = re.compile(r"\.(eval\(\)|train\((mode=)?False\)|freeze\(\))$")
 _TO_TRAIN = re.compile(r"\.train\((mode=)?(True)?\)$")
 # Lightning puts the modes back after these.
@@ -33,17 +41,51 @@ def hooks_that_evaluate(kinds: Iterable[type]) -> set[str]:
         texts = {code: _text(code) for code in functions_of(kind)}
         for code in (code for code in texts if code.co_name.startswith("on_train")):
             reached = [text for other, text in texts.items() if other is code or other.co_name in code.co_names]
-            found |= {code.co_name} if _EVALUATES.search(" ".join(reached)) else set()
+            evaluates = _EVALUATES.search(" ".join(reached)) and _passes_something_on(code)
+            found |= {code.co_name} if evaluates else set()
     return found
 
 
+def _passes_something_on(code: CodeType) -> bool:
+    """Whether it makes a call that could reach the model, unlike a hook that only averages weights or logs."""
+    calls = (node for node in ast.walk(syntax_of(code) or ast.Pass()) if isinstance(node, ast.Call))
+    return any(not _NO_MODEL.search(ast.unparse(call.func)) for call in calls)
+
+
 def switches_to_eval(kinds: Iterable[type]) -> list[tuple[Location, bool]]:
-    """Each call that could leave a module in eval mode, and whether its function goes on to run a model."""
-    return [
-        (locate_node(code, call), bool(_RUNS_A_MODEL.search(_text(code))))
+    """Each call that could leave a module in eval mode, and whether it is made to run a model.
+
+    Those that their function undoes count only if there is no other.
+    """
+    calls = [
+        (code, call)
         for code, call in _calls(kinds, _TO_EVAL)
         if not _RESTORED.match(code.co_name) and code.co_name != "__init__"
     ]
+    lasting = [(code, call) for code, call in calls if not _is_undone(code, call)]
+    return [(locate_node(code, call), _is_for_running(code, call)) for code, call in lasting or calls]
+
+
+def _is_undone(code: CodeType, call: ast.Call) -> bool:
+    owner = ast.unparse(call.func).rpartition(".")[0]
+    return any(re.search(rf"(?<![\w.]){re.escape(owner)}\.train\(", text) for text in _following(code, call))
+
+
+def _is_for_running(code: CodeType, call: ast.Call) -> bool:
+    """The training itself always runs the model, so there it takes more."""
+    if code.co_name == "training_step" or ".backward(" in _text(code):
+        return any(_WITHOUT_GRADIENT.search(text) for text in _following(code, call)[:2])
+    return bool(_RUNS_A_MODEL.search(_text(code)))
+
+
+def _following(code: CodeType, call: ast.Call) -> list[str]:
+    """The statements after the call's own, in its block."""
+    for node in ast.walk(syntax_of(code) or ast.Pass()):
+        for block in (getattr(node, name, None) for name in ("body", "orelse", "finalbody")):
+            for index, statement in enumerate(block if isinstance(block, list) else ()):
+                if isinstance(statement, ast.Expr) and statement.value is call:
+                    return [ast.unparse(each) for each in cast(list[ast.stmt], block)[index + 1 :]]
+    return []
 
 
 def switches_to_train(kinds: Iterable[type]) -> list[Location]:
@@ -56,30 +98,47 @@ def switches_to_train(kinds: Iterable[type]) -> list[Location]:
     ]
 
 
-def step_begins_in_train_mode(kind: type) -> bool:
-    """Whether the step's first switch of the mode is to train, and under no condition."""
+def step_begins_in_train_mode(kind: type, part: str) -> bool:
+    """Whether the step's first switch of the mode puts a part in train mode, and under no condition."""
     for code in (code for code in functions_of(kind) if code.co_name in ("training_step", "on_train_batch_start")):
         statements = [ast.unparse(each) for each in getattr(syntax_of(code), "body", ())]
         switches = [text for text in statements if re.search(r"\.(train|eval)\(", text)]
         if switches and "\n" not in switches[0] and _TO_TRAIN.search(switches[0]):
-            return True
+            switched = switches[0].rpartition(".train(")[0].partition(".")[2]
+            return not part or is_within(part, switched) or is_within(switched, part)
     return False
 
 
+def outside_model(stack: Stack) -> Stack:
+    """From the frame on that calls the outermost ``forward``."""
+    inside = [index for index, frame in enumerate(stack) if frame.code.co_name == "forward"]
+    return stack[inside[-1] + 1 :] if inside else stack
+
+
 def scoring_frame(stack: Stack) -> Frame | None:
-    """The frame that calls the model and scores its outputs; None if they are only kept, drawn or thrown away."""
+    """The frame that calls the model and scores its outputs; None if they are only kept, drawn or trained on."""
     callers = [frame for frame in stack if frame.code.co_name != "forward"]
     statement = statement_at(callers[0]) if callers else None
     is_bare_call = isinstance(statement, ast.Expr) and not re.search(
         r"\(.*\(", ast.unparse(statement).replace("()", "")
     )
-    return callers[0] if not is_bare_call and any(_SCORES.search(_text(each.code)) for each in callers[:2]) else None
+    texts = [_text(each.code) for each in callers[:2]]
+    trains = any(".backward(" in text for text in texts[:1])
+    return callers[0] if not is_bare_call and not trains and any(map(_SCORES.search, texts)) else None
 
 
 def draws_samples(stack: Stack) -> bool:
     """Whether the user's code around a call speaks of Monte Carlo samples, or of estimating the statistics anew."""
-    own = (frame.code for frame in stack if origin_of(frame.code.co_filename) == "user")
-    return any(_SAMPLES.search(_text(code)) for code in own if code.co_name != "forward")
+    own = (frame for frame in stack if origin_of(frame.code.co_filename) == "user" and frame.code.co_name != "forward")
+    texts = list(map(_text_around, own))
+    return any(_SAMPLES.search(text) or (_SPREAD.search(text) and _REPEATS.search(text)) for text in texts)
+
+
+def _text_around(frame: Frame) -> str:
+    """A whole script says too much."""
+    if not is_script(frame.code):
+        return _text(frame.code)
+    return " ".join(map(ast.unparse, enclosing(frame, ast.stmt)[:3]))
 
 
 def _calls(kinds: Iterable[type], pattern: re.Pattern[str]) -> Iterator[tuple[CodeType, ast.Call]]:

@@ -7,6 +7,7 @@ import inspect
 from functools import lru_cache
 from itertools import islice
 from types import CodeType
+from typing import Any, cast
 
 from lightning_gradguard.findings import Location
 from lightning_gradguard.source.files import source_of
@@ -53,7 +54,10 @@ def code_of(function: object) -> CodeType | None:
 
 
 def syntax_of(code: CodeType) -> FunctionNode | None:
-    """The syntax tree of a function; for a lambda or comprehension, that of the function around it."""
+    """The syntax tree of a function; for a lambda or comprehension, that of the function around it.
+
+    A script or a notebook's cell counts as a function, without the functions and classes that it defines.
+    """
     return _syntax_of(code, code.co_filename)
 
 
@@ -63,12 +67,20 @@ def _syntax_of(code: CodeType, file: str) -> FunctionNode | None:
     source = source_of(code)
     if source is None or source.tree is None:
         return None
+    if is_script(code):
+        script: Any = ast.parse("def script(): pass").body[0]
+        script.body = [node for node in source.tree.body if not isinstance(node, FunctionNode | ast.ClassDef)]
+        return cast(FunctionNode, script)
     around = [
         node
         for node in ast.walk(source.tree)
         if isinstance(node, FunctionNode) and _first_line(node) <= code.co_firstlineno <= (node.end_lineno or 0)
     ]
-    return max(around, key=_first_line, default=None) if code.co_name != "<module>" else None
+    return max(around, key=_first_line, default=None)
+
+
+def is_script(code: CodeType) -> bool:
+    return code.co_name.startswith(("<module>", "<cell"))
 
 
 def _first_line(function: FunctionNode) -> int:

@@ -96,7 +96,7 @@ def grad_mode_switch(stack: Stack) -> Location | None:
         definition = syntax_of(frame.code)
         if definition is None:
             continue
-        blocks = [node for node in _enclosing(frame, ast.With) if isinstance(node, ast.With)]
+        blocks = [node for node in enclosing(frame, ast.With) if isinstance(node, ast.With)]
         for switch in [item.context_expr for block in blocks for item in block.items] + definition.decorator_list:
             if _GRAD_MODE.search(ast.unparse(switch)) and not ast.unparse(switch).endswith("set_grad_enabled(True)"):
                 return locate_node(frame.code, switch)
@@ -107,7 +107,7 @@ def loop_over(stack: Stack, attribute: str) -> Location | None:
     """The innermost loop around a stack that iterates over an attribute, or indexes it."""
     mention = re.compile(rf"\.{re.escape(attribute)}\b")
     for frame in stack:
-        for loop in _enclosing(frame, ast.For | ast.ListComp | ast.GeneratorExp | ast.DictComp):
+        for loop in enclosing(frame, ast.For | ast.ListComp | ast.GeneratorExp | ast.DictComp):
             header = loop.iter if isinstance(loop, ast.For) else loop.generators[0].iter  # type: ignore[attr-defined]
             if mention.search(ast.unparse(loop)):
                 return locate_node(frame.code, header)
@@ -140,10 +140,10 @@ def expression_at(frame: Frame) -> ast.AST | None:
 
 
 def statement_at(frame: Frame) -> ast.AST | None:
-    return next(iter(_enclosing(frame, ast.stmt)), None)
+    return next(iter(enclosing(frame, ast.stmt)), None)
 
 
-def _enclosing(frame: Frame, kinds: object) -> list[ast.AST]:
+def enclosing(frame: Frame, kinds: object) -> list[ast.AST]:
     """The nodes of some kinds around the frame's line, innermost first."""
     definition, line = syntax_of(frame.code), frame.line
     nodes = [node for node in (ast.walk(definition) if definition else ()) if isinstance(node, kinds)]  # type: ignore[arg-type]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import sys
 import threading
@@ -29,7 +30,7 @@ from lightning_gradguard.tracing.sharding import is_run_by_fsdp
 from lightning_gradguard.tracing.sites import is_called_by_operator, site_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_BACKWARDS = (Tensor.backward, torch.autograd.backward)
+_BACKWARDS = (inspect.unwrap(Tensor.backward), inspect.unwrap(torch.autograd.backward))
 _REDISTRIBUTING = ("from_local", "to_local", "redistribute", "full_tensor")
 _QUERIES = frozenset({
     "shape", "size", "dim", "ndim", "dtype", "device", "requires_grad", "is_leaf", "grad_fn", "numel", "len",
@@ -82,14 +83,15 @@ class _Mode(TorchFunctionMode):
         self, func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], caller: FrameType | None
     ) -> Any:
         recorder = self.recorder
-        if self._rehearsed_passes and func in _BACKWARDS:
+        is_backward = name == "backward" and inspect.unwrap(func) in _BACKWARDS
+        if self._rehearsed_passes and is_backward:
             return self._rehearse(args)
         site = None if name in _QUERIES or self._is_bookkeeping(name, args, caller) else self._site_of(caller)
         if site is None:
             return call_from(caller, func, args, kwargs)
         if torch._C._are_functorch_transforms_active():
             return self._run_unseen(func, operations.TRANSFORMED, args, kwargs, caller, site)
-        if func in _BACKWARDS:
+        if is_backward:
             with ExitStack() as hooks:
                 for loss in operations.tensors_in(args[:1]):
                     recorder.safely(recorder.begin_backward, loss, site, hooks)

@@ -48,6 +48,11 @@ class Origins:
         origin: Origin = self._stacks.get(built, Origin())
         return origin
 
+    def note(self, built: object, origin: Origin) -> None:
+        """For what was built earlier."""
+        if not self.of(built).stack:
+            self._stacks[built] = origin
+
     @contextmanager
     def watching(self) -> Iterator[None]:
         # Each callback may have its own.

@@ -10,7 +10,7 @@ from types import FrameType
 import torch
 
 from lightning_gradguard.source.files import remember
-from lightning_gradguard.source.frames import Frame, is_forwarding, is_generated, origin_of
+from lightning_gradguard.source.frames import TRANSPARENT, Frame, is_forwarding, is_generated, origin_of
 from lightning_gradguard.tracing.custom_functions import all_functions, function_run_by, inside_custom_forward
 from lightning_gradguard.tracing.record import Site
 
@@ -38,7 +38,7 @@ def site_of(frame: FrameType | None, module_names: Mapping[int, str]) -> Site | 
     site.function = "Function" if functions else ""
     while frame is not None:
         code = frame.f_code
-        kind = _kind(code.co_filename)
+        kind = "torch" if id(code) in TRANSPARENT else _kind(code.co_filename)
         if kind == "torch" and code.co_name in _EXPORTERS:
             return None
         site.compiled |= kind == "compiled"
@@ -46,7 +46,7 @@ def site_of(frame: FrameType | None, module_names: Mapping[int, str]) -> Site | 
             if kind == "ours" or (kind == "optimizer" and code.co_name != "zero_grad"):
                 return None
             inside_torch = kind == "torch"
-        if is_forwarding(code):
+        if is_forwarding(code) or id(code) in TRANSPARENT:
             pass
         elif kind == "foreign":
             frames.append(Frame(code, frame.f_lasti))

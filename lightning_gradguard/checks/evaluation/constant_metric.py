@@ -23,6 +23,7 @@ _ERRORS = "loss|error|err|mae|r?mse|mape|wer|cer|ppl|perplexity"
 _FACTS = "baseline|chance|prior|majority|weight|threshold|target|best|max|min|exact|count|num|scale"
 _TIMES, _STEPS = 4, 60
 _FALL = 0.3
+_HIGH, _GOOD, _FEW = 0.9, 0.81, 51
 _FIRST, _RECENT = 5, 20
 _DECIDES = "checkpoints or early stopping monitor it, so they cannot tell a better model from a worse one"
 
@@ -30,8 +31,8 @@ _DECIDES = "checkpoints or early stopping monitor it, so they cannot tell a bett
 class ConstantMetric(Rule):
     """A logged score or error that is computed from the outputs has had one value, four times and for 60 steps.
 
-    Meanwhile the loss has fallen by 30%. A score of 0.9 or more and an error of 0 may well be true, and are not
-    reported. The name says what is a score, and the source what is computed from the outputs.
+    Meanwhile the loss has fallen by 30%. A score of 0.9 or more, one above 0.8 that 50 samples could give, and an error
+    of 0 may well be true, and are not reported. The name says what is a score, and the source what comes from outputs.
 
     - **Usual causes:** an integer division; an `argmax` over the wrong axis; a threshold for probabilities on logits.
     - **Fix:** compute it by hand on one batch, and compare.
@@ -79,7 +80,7 @@ class ConstantMetric(Rule):
             lasted = constant.times >= _TIMES and constant.last - constant.first >= _STEPS
             falls = level < self.start - _FALL * abs(self.start) and level < self.levels[name] - 0.05 * abs(level)
             if lasted and falls and name not in self.lines:
-                self.lines[name] = logged_from_outputs(model.classes[""], name, self.learning)
+                self.lines[name] = logged_from_outputs(model.training, name, self.learning)
             if self.lines.get(name) is not None:
                 yield self.warning(
                     f"{{subjects}} has always been {constant.value:.6g}, while the loss falls",
@@ -100,6 +101,7 @@ def _may_be_stuck(name: str, constant: Constant) -> bool:
         return False
     if any(re.fullmatch(_ERRORS, word) for word in words):
         return constant.value != 0
-    return any(re.fullmatch(_SCORES, word) for word in words) and not (
-        0.9 <= constant.value <= 1 or 90 <= constant.value <= 100
-    )
+    share = constant.value / 100 if constant.value > 1 else constant.value
+    # Among a few samples, the same two or three may stay wrong.
+    of_few = share >= _GOOD and any(abs(share * count - round(share * count)) < 1e-5 for count in range(2, _FEW))
+    return any(re.fullmatch(_SCORES, word) for word in words) and not (share <= 1 and (share >= _HIGH or of_few))

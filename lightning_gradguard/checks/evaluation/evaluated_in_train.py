@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from lightning_gradguard.checks.lines import at
+from lightning_gradguard.checks.lines import Place, at
 from lightning_gradguard.common.names import listing
 from lightning_gradguard.engine.rule import Rule, Verdict
 from lightning_gradguard.evidence.evaluation_noise import Evaluated, HookCalls, Noise
 from lightning_gradguard.evidence.model import Model
 from lightning_gradguard.signals import Undecided
 from lightning_gradguard.source.calls import text_at
-from lightning_gradguard.source.hooks import draws_samples, scoring_frame, switches_to_train
+from lightning_gradguard.source.hooks import draws_samples, outside_model, scoring_frame, switches_to_train
 
 _RESULTS = {
     "dropout": "the results are random, and worse than the model is",
@@ -33,11 +33,15 @@ class NoisyValidation(Rule):
 
     def judge(self, evaluated: Evaluated, model: Model) -> Iterator[Verdict]:
         if evaluated.untraced:
-            yield Undecided("validation draws random numbers, and no batch of it can be traced")
+            yield Undecided("validation draws random numbers or uses batch statistics, and no batch of it was traced")
         noise = _unmeant(evaluated)
         if by_mode := [each for each in noise if each.in_train_mode]:
             switches = switches_to_train(model.all_classes)
-            place = {"location": switches[0], "label": "this probably switches to train mode"} if switches else {}
+            place: Place = (
+                {"location": switches[0], "label": "this probably switches to train mode"} if switches else {}
+            )
+            if model.loop and not switches:
+                place = at(outside_model(by_mode[0].stack), "this calls the model in train mode")
             yield self.warning(
                 f"evaluation runs with {_effects(by_mode)} on",
                 dict.fromkeys(each.module for each in by_mode if each.module),

@@ -63,14 +63,14 @@ class LeftInEval(Rule):
         yield from filter(None, self.said.values())
 
     def _symptom(self, part: InEval, model: Model) -> Symptom | None:
-        if step_begins_in_train_mode(model.classes[""]):
+        if step_begins_in_train_mode(model.training, part.name):
             return None
         switches = switches_to_eval(model.all_classes) if part.was_training else []
         named = f".{part.name.rpartition('.')[2]}."
         switches = [each for each in switches if named in each[0].source] or switches
         location, runs_model = max(switches, key=lambda each: each[1], default=(None, False))
-        if location is None and part.was_training and overrides(model.classes[""], _AFTER_VALIDATION):
-            location, runs_model = locate_function(getattr(model.classes[""], _AFTER_VALIDATION)), True
+        if location is None and part.was_training and overrides(model.training, _AFTER_VALIDATION):
+            location, runs_model = locate_function(getattr(model.training, _AFTER_VALIDATION)), True
         forgotten = runs_model or (part.was_training and location is None and "dropout" in part.effects)
         if not forgotten and part.effects == {"batch statistics"}:
             return None

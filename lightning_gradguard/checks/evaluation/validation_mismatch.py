@@ -14,9 +14,11 @@ from lightning_gradguard.checks.lines import at
 from lightning_gradguard.engine.rule import Rule, Verdict, unsaved
 from lightning_gradguard.evidence.inputs import InputStatistics
 from lightning_gradguard.evidence.losses import Losses
+from lightning_gradguard.evidence.model import Model
 from lightning_gradguard.evidence.parameters import Floats
 from lightning_gradguard.evidence.validation import Validation
 from lightning_gradguard.signals import Unchanged, Undecided
+from lightning_gradguard.source.hooks import outside_model
 
 # In standard deviations of the training inputs, and as a ratio of the two.
 _SHIFT, _RATIO = 0.75, 2.5
@@ -67,14 +69,14 @@ class ValidationMismatch(Rule):
     """
 
     code = "validation-mismatch"
-    needs = (InputStatistics | None, Validation | None, Losses | None)
+    needs = (InputStatistics | None, Validation | None, Losses | None, Model)
     recent: list[float] = unsaved(list)
     scores: Validation | None = unsaved(lambda: None)
     is_cross_entropy: bool = unsaved(bool)
     doubt: str = unsaved(str)
 
     def judge(
-        self, inputs: InputStatistics | None, scores: Validation | None, losses: Losses | None
+        self, inputs: InputStatistics | None, scores: Validation | None, losses: Losses | None, model: Model
     ) -> Iterator[Verdict]:
         self.scores = scores or self.scores
         if losses is not None:
@@ -94,7 +96,9 @@ class ValidationMismatch(Rule):
             yield Undecided(self.doubt)
         elif worse != "" and (worse or found.extreme):
             (mean, spread), (own_mean, own_spread) = found.training, found.validation
-            numbers = f"{mean:.2g} and {spread:.2g} in training, {own_mean:.2g} and {own_spread:.2g} in validation"
+            # The mean of a constant would be a sample's own value.
+            own = f"{own_mean:.2g} and {own_spread:.2g}" if own_spread > 1e-4 * abs(own_mean) else "it is constant"
+            numbers = f"{mean:.2g} and {spread:.2g} in training, {'and ' * own[0].isalpha()}{own} in validation"
             yield self.warning(
                 "{subjects} is fed other values in validation than in training",
                 [inputs.layer],
@@ -104,7 +108,10 @@ class ValidationMismatch(Rule):
                     *filter(None, [worse]),
                 ],
                 hint="prepare both alike: the same scaling, normalisation and order of channels",
-                **at(inputs.stack[-1:], "the validation inputs go into the model here"),
+                **at(
+                    outside_model(inputs.stack) if model.loop else inputs.stack[-1:],
+                    "the validation inputs go into the model here",
+                ),
             )
         elif self.reported:
             yield Unchanged()

@@ -33,13 +33,12 @@ class NeverAdvanced(Rule):
         if not model.manual or not idle:
             return
         if self.mentions is None:
-            self.mentions = [
-                each for kind in (model.classes[""], *model.callbacks) for each in scheduler_steps_in(kind)
-            ]
+            self.mentions = [each for kind in (model.training, *model.callbacks) for each in scheduler_steps_in(kind)]
         steps = optimizers.step + 1
         epoch = model.plan.per_epoch or _UNKNOWN_EPOCH
         # A function that the source does not show may still step it when the epoch ends.
-        if any(self.mentions) or steps <= (_EPOCHS * epoch if self.mentions else min(epoch, _STEPS)):
+        unmentioned = epoch + 1 if model.loop else min(epoch, _STEPS)
+        if any(self.mentions) or steps <= (_EPOCHS * epoch if self.mentions else unmentioned):
             return
         for optimizer in idle:
             rate = max(rate.value for _, rate in optimizer.groups)

@@ -125,7 +125,7 @@ def _climber(optimizers: Optimizers, model: Model) -> Place:
     for optimizer in optimizers:
         if optimizer.maximizes:
             return {**lines.optimizer(optimizer, "this is told to maximize"), "hint": "remove `maximize=True`"}
-    written = [each.step_defined_at for each in optimizers if each.step_defined_at] + updates_by_hand(model.classes[""])
+    written = [each.step_defined_at for each in optimizers if each.step_defined_at] + updates_by_hand(model.training)
     if written:
         return {"location": written[0], "label": "this steps uphill", "hint": subtract}
     return {**lines.first_optimizer("its steps go uphill"), "hint": "look for a gradient or a rate that is negated"}

@@ -64,8 +64,10 @@ class WrongClock(Rule):
             if optimizer.schedule is None:
                 yield Undecided(f"the course of `{optimizer.scheduler}` cannot be read from its settings")
                 continue
+            if model.loop and optimizer.schedule.length and not model.plan.steps:
+                yield Undecided("the loop's length is not known, so the schedule's cannot be compared with it")
             if self.by_hand is None:
-                own = model.classes[""]
+                own = model.training
                 self.by_hand = model.manual or bool(scheduler_steps_in(own)) or overrides(own, "lr_scheduler_step")
             per_epoch = _is_per_epoch(optimizer, optimizers.step + 1, model.plan, self.by_hand)
             if per_epoch is None:

@@ -33,7 +33,7 @@ class NothingTrainable(Rule):
         if self.frozen >= (1 if gradients.final or self.reported else _BATCHES):
             built = next((optimizer.origin.stack for optimizer in optimizers), ())
             place = at(built, "this optimizer has nothing to update")
-            if len(freezes := freezes_in(model.classes[""])) == 1:
+            if len(freezes := freezes_in(model.training)) == 1:
                 place = {"location": freezes[0], "label": "this probably freezes them"}
             yield self.error(
                 "nothing trains: every parameter is frozen",

@@ -70,8 +70,8 @@ class NonFiniteValidation(Rule):
             hint = "find the batch that brought it in; training does not use running statistics, but evaluation does"
             message = f"a NaN in {{subjects}} spoils {what} in validation"
             return self.warning(message, buffers, hint=hint, cause="buffers")
-        step = locate_function(getattr(model.classes[""], "validation_step", None))
-        line = logging_line(model.classes[""], logged[0]) if logged else None
+        step = locate_function(getattr(model.training, "validation_step", None))
+        line = logging_line(model.training, logged[0]) if logged else None
         return self.warning(
             f"validation gives NaN or Inf for {'{subjects}' if logged else what}",
             logged,

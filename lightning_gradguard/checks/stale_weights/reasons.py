@@ -200,7 +200,7 @@ class Reasons:
         longest = _LONGEST_ACCUMULATION if piling_up else 3 * self._patience * others_step
         if not (self._model.manual and self._wait(idle, longest)):
             ever = optimizer.last_step is not None
-            if others_step and steps_in_phases(self._model.classes[""]):
+            if others_step and steps_in_phases(self._model.training):
                 yield from self._held_still(idle, self._lines.missing_step(optimizer))
             yield from self._claim(
                 idle,
@@ -277,7 +277,7 @@ class Reasons:
         if rate.value == 0:
             others_train = any(other.value > 0 for _, other in optimizer.groups)
             if any(other.value > 0 for _, other in self._optimizers.rates):
-                others_train |= bool(optimizer.scheduler) or sets_rate(self._model.classes[""])
+                others_train |= bool(optimizer.scheduler) or sets_rate(self._model.training)
             severity: Severity = "info" if others_train or planned else "warning"
             if rate.peak > 0:
                 notes.append(f"the rate went from {rate.recent[-2]:.3g} to zero at step {rate.since}")

@@ -62,7 +62,7 @@ class ResetEachEpoch(Rule):
 
 def _resetting_call(model: Model) -> Location | None:
     """The only one in a hook or, if those have none, in the step."""
-    calls = [call for kind in (model.classes[""], *model.callbacks) for call in calls_in(kind, _RESETS)]
+    calls = [call for kind in (model.training, *model.callbacks) for call in calls_in(kind, _RESETS)]
     in_hooks = [call for call in calls if _HOOK.search(call.function)]
     found = in_hooks or [c for c in calls if c.function.endswith("training_step") and not _FUNCTION.search(c.source)]
     return found[0] if len(found) == 1 else None

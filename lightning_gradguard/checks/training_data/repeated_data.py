@@ -12,12 +12,14 @@ from lightning_gradguard.checks.lines import Place
 from lightning_gradguard.engine.rule import Rule, Verdict, unsaved
 from lightning_gradguard.evidence.batches import Batches, Fingerprint, Loader
 from lightning_gradguard.evidence.model import Model
+from lightning_gradguard.signals import Undecided
 from lightning_gradguard.source.calls import generator_line, loader_line, statements_in
 from lightning_gradguard.source.search import methods_of
 
 _FEWEST = 4
 _REMEMBERED = 40
 _MOST = 0.8
+_ONLY_TELLS = re.compile(r"print\(|\.(log|info|debug|warning)\(")
 _RANK = re.compile(r"(global|local|get)_rank\b(?!(\(\))? [=!]= 0)")
 _GIVES = re.compile(r"^(return|yield) ")
 
@@ -102,7 +104,9 @@ class RepeatedData(Rule):
                 else "draw from torch's global generator, or seed yours in `worker_init_fn`",
                 **_random_source(loader, model, "each worker"),
             )
-        if self.ranks and varies and not model.overfits and not _uses_rank(model):
+        if self.ranks and varies and not model.overfits and _uses_rank(model):
+            yield Undecided("the ranks get the same batches, and the model's code may treat them by its rank")
+        elif self.ranks and varies and not model.overfits:
             yield self.warning(
                 "the ranks train on the same batches",
                 cause="ranks",
@@ -117,7 +121,8 @@ class RepeatedData(Rule):
 def _uses_rank(model: Model) -> bool:
     """Whether the step may take its own share of the batch, or draw its own noise."""
     lines = statements_in(model.classes[""], _RANK)
-    return any(not each.function.endswith("dataloader") for each in lines)
+    used = (each for each in lines if not _ONLY_TELLS.search(each.source))
+    return any(not each.function.endswith("dataloader") for each in used)
 
 
 def _random_source(loader: Loader, model: Model, who: str) -> Place:
@@ -131,6 +136,6 @@ def _source(loader: Loader, model: Model, method: str, label: str) -> Place:
         if location.function.endswith(method):
             return {"location": location, "label": label}
     return {
-        "location": loader_line([model.classes[""], *model.data_classes]),
+        "location": loader_line([model.training, *model.data_classes]),
         "label": "this probably makes the batches",
     }

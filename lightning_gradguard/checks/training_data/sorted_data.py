@@ -122,6 +122,6 @@ class SortedData(Rule):
             "the training batches are sorted by class",
             notes=[note, "the model leans towards whichever class came last"],
             hint=hint,
-            location=loader_line([model.classes[""], *model.data_classes]),
+            location=loader_line([model.training, *model.data_classes]),
             label="this probably makes the batches",
         )

@@ -67,7 +67,7 @@ class CarriedOver(Rule):
         place, hint = at(backward.stack, "this adds to the gradient of the last pass"), "at the start of the closure"
         if not backward.in_closure:
             hint = "after each update, or set each `.grad` to None"
-            for update in updates_by_hand(model.classes[""])[:1]:
+            for update in updates_by_hand(model.training)[:1]:
                 place = {"location": update, "label": "this uses the gradients of earlier passes again"}
         between = "calls of the optimizer's closure" if backward.in_closure else "updates"
         return self.warning(

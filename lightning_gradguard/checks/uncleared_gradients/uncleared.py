@@ -76,7 +76,7 @@ class Uncleared(Rule):
 
 
 def _line(leftovers: Leftovers, model: Model) -> Place:
-    for clearing in calls_in(model.classes[""], "zero_grad"):
+    for clearing in calls_in(model.training, "zero_grad"):
         if clearing.function.endswith(_PER_EPOCH):
             return {"location": clearing, "label": "this runs less often than the optimizer steps"}
     return at(leftovers.used_at, "this step uses the gradients of earlier steps again")

@@ -57,7 +57,7 @@ class FrozenDrift(Rule):
         drifting = (self.windows >= _WINDOWS) | (frozen & gradients.parameters.mask(self.reported))
         if drifting.any() and np.any(gradients.norms > 0):
             lines = Lines(model, optimizers)
-            kinds = [model.classes[""], *model.callbacks]
+            kinds = [model.training, *model.callbacks]
             late = [each for kind in kinds for each in freezes_in(kind) if not each.function.endswith("__init__")]
             place = {"location": late[0], "label": "this probably freezes them"} if late else {}
             yield self.warning(

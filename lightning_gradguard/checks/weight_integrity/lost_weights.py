@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from lightning_gradguard.common.names import listing
 from lightning_gradguard.engine.rule import Rule, Verdict
 from lightning_gradguard.evidence.checkpoints import Restored, Saved
 from lightning_gradguard.evidence.model import Model
 from lightning_gradguard.findings import Location
+from lightning_gradguard.signals import Undecided
 from lightning_gradguard.source.calls import statements_in
 from lightning_gradguard.source.search import definition_of
 
@@ -50,7 +52,9 @@ class NotSaved(Rule):
     needs = (Saved, Model)
 
     def judge(self, saved: Saved, model: Model) -> Iterator[Verdict]:
-        if saved.absent and not _line(model, _SAVING, r"\bsave\w*\(|\.dump\("):
+        if saved.absent and _line(model, _SAVING, r"\bsave\w*\(|\.dump\("):
+            yield Undecided(f"the checkpoint lacks {listing(saved.absent)}, and a hook may save that elsewhere")
+        elif saved.absent:
             yield self.warning(
                 "training has changed {subjects}, and the checkpoint lacks {it|them}",
                 saved.absent,

@@ -16,7 +16,7 @@ from lightning_gradguard.signals import Undecided
 from lightning_gradguard.source.calls import statements_in
 
 _UNFREEZES = re.compile(r"\.requires_grad = (?!False$)|\.requires_grad_\((?!False\))|\.unfreeze\w*\(|add_param_group")
-_AVERAGES = re.compile(r"average_parameters|(all_reduce|broadcast|\.reduce)\(.*\b(p|param\w*|weight\w*)\b(?!\.grad)")
+_AVERAGES = re.compile(r"average_parameters|(all_reduce|broadcast|\.reduce)\(.*(\bp|\bparam\w*|\.weight)\b(?!\.grad)")
 _WRITES = re.compile(
     r"\.data(\[.*\])? [-+*]?= |\.(data|weight|bias)(\[.*\])?\.\w+_\(|init\.\w+_\(|reset_parameters|load_state_dict"
 )
@@ -48,7 +48,7 @@ class ReplicaDrift(Rule):
             self.since, self.cause = None, {}
             return
         if _line(model, _AVERAGES):
-            yield Undecided("the ranks' weights differ, and the model's code averages them itself")
+            yield Undecided("the ranks' weights differ, and the model's code seems to average them itself")
             return
         self.since = optimizers.step if self.since is None else self.since
         if not self.cause or (self.cause["severity"] == "info" and not replicas.only_frozen):
@@ -71,12 +71,15 @@ def _cause(replicas: Replicas, optimizers: Optimizers, model: Model) -> dict[str
     if replicas.only_frozen:
         hint = "nothing, if only the first rank's copy is used, as for a moving average"
         return {"severity": "info", "notes": ["none of them learns from a gradient"], "hint": hint}
-    if replicas.unsynchronised:
+    # `configure_optimizers` runs after DDP has wrapped the model, and before any hook could see what was frozen.
+    unfreezing = _line(model, _UNFREEZES)
+    in_setup = unfreezing is not None and unfreezing.function.endswith("configure_optimizers")
+    if replicas.unsynchronised or (in_setup and replicas.own_gradients):
         return {
             "severity": "error",
             "notes": ["DDP averages gradients only for what was there, and not frozen, when it wrapped the model"],
             "hint": "build it in `__init__` or `setup`, unfrozen; hold it still by dropping its gradients",
-            "location": _line(model, _UNFREEZES) or _line(model, _assignment(min(replicas.unsynchronised))),
+            "location": unfreezing or _line(model, _assignment(min(replicas.unsynchronised))),
             "label": "this probably comes after DDP has wrapped the model",
         }
     if replicas.rates:
@@ -89,7 +92,9 @@ def _cause(replicas: Replicas, optimizers: Optimizers, model: Model) -> dict[str
         return {
             "severity": "warning",
             "notes": ["their gradients differ too, so DDP has not averaged those"],
-            "hint": "use `self.manual_backward`, and let the last pass before each step synchronise",
+            "hint": "use `self.manual_backward`, and let the last pass before each step synchronise"
+            if model.manual
+            else "look for code that writes to the gradients, and for layers that are unfrozen late",
             "location": _line(model, _BACKWARD),
             "label": "this probably goes past DDP",
         }

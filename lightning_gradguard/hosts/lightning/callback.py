@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 from weakref import WeakKeyDictionary
@@ -15,6 +16,7 @@ from typing_extensions import Self, override
 from lightning_gradguard.common.settings import SettingError
 from lightning_gradguard.engine import format_1
 from lightning_gradguard.engine.engine import Engine
+from lightning_gradguard.engine.host import Host
 from lightning_gradguard.engine.judging import AnyCheck
 from lightning_gradguard.engine.options import Options
 from lightning_gradguard.engine.results import Results
@@ -24,6 +26,8 @@ from lightning_gradguard.hosts.lightning.host import TrainerHost, accumulates
 from lightning_gradguard.hosts.lightning.packages import EitherCallback
 from lightning_gradguard.hosts.lightning.strategies import at_worker_exit
 from lightning_gradguard.hosts.lightning.testing_stage import EvaluationWatch
+from lightning_gradguard.hosts.loop.host import Models
+from lightning_gradguard.hosts.loop.watch import Watch
 from lightning_gradguard.reporting.summary import Summary
 
 if TYPE_CHECKING:
@@ -40,7 +44,7 @@ class EngineCallback(EitherCallback):
     """Base of ``GradGuard`` and of every check."""
 
     # Set without `__init__`, so that a user's check need not call it.
-    _engines: WeakKeyDictionary[Trainer, Engine]
+    _engines: WeakKeyDictionary[Any, Engine]
     _engine: Engine | None = None  # the latest of those
     _evaluation: EvaluationWatch | None = None
     _results: Results
@@ -121,13 +125,7 @@ class EngineCallback(EitherCallback):
             # Before anything is read: the first rank may already have left its results for the parent.
             for callback in [*ours, *checks]:
                 callback._results.enter_child()
-        overlaps = any(not engine.finished for engine in self._engines.values())
-        owners = [
-            (check, callback._results.branch() if overlaps else callback._results.start_afresh())
-            for check, callback in [*((None, guard) for _, guard in guards), *zip(checks, checks, strict=True)]
-        ]
-        for _, results in owners:
-            results.model = type(pl_module).__name__
+        owners = self._owners([guard for _, guard in guards], checks, pl_module)
         engine = self._engine = self._engines[trainer] = Engine(
             host, guards[0][0] if guards else Options(), checks, owners
         )
@@ -135,6 +133,42 @@ class EngineCallback(EitherCallback):
             at_worker_exit(trainer, engine.finish)
         if earlier and isinstance(earlier.host, TrainerHost) and earlier.host.is_continued_by(trainer, pl_module):
             engine.restore(earlier.state())
+
+    def _owners(self, guards: Sequence[Any], checks: Sequence[Any], model: object) -> list[tuple[Any, Results]]:
+        overlaps = any(not engine.finished for engine in self._engines.values())
+        owners = [
+            (check, callback._results.branch() if overlaps else callback._results.start_afresh())
+            for check, callback in [*((None, guard) for guard in guards), *zip(checks, checks, strict=True)]
+        ]
+        for _, results in owners:
+            results.model = type(model).__name__
+        return owners
+
+    def watch(self, model: Models, log_dir: str | os.PathLike[str] | None = None) -> Watch[Self]:
+        """Watch any loop that calls backward and steps an optimizer, for the length of a ``with`` block.
+
+        Args:
+            model: The module that is trained, also if it is compiled or wrapped; or a list or dict of several.
+            log_dir: Where the report file and TensorBoard's events go. By default, nothing is written.
+
+        Raises:
+            ValueError: If an argument is of the wrong kind, or this thread is in such a block already.
+
+        Example::
+
+            with guard.watch(model, log_dir="runs/first"):
+                for x, y in loader:
+                    optimizer.zero_grad()
+                    loss_function(model(x), y).backward()
+                    optimizer.step()
+        """
+        return Watch(self, model, log_dir, self._start_engine)
+
+    def _start_engine(self, key: object, host: Host) -> Engine:
+        checks, options = self._checks(), self._options()
+        owners = self._owners([self] * (options is not None), checks, host.module())
+        engine = self._engine = self._engines[key] = Engine(host, options or Options(), checks, owners)
+        return engine
 
     def _watch_evaluation(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         ours = [callback for callback in cast(Any, trainer).callbacks if isinstance(callback, EngineCallback)]

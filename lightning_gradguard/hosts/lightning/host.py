@@ -8,20 +8,22 @@ from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, cast
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_gradguard.engine.host import Setup
+from lightning_gradguard.engine.ranks import Ranks
 from lightning_gradguard.evidence.model import Plan
 from lightning_gradguard.evidence.optimizers import Schedulers
 from lightning_gradguard.evidence.parameters import Floats
 from lightning_gradguard.evidence.traces import Beginning
+from lightning_gradguard.hosts import parallel
 from lightning_gradguard.hosts.lightning import strategies
 from lightning_gradguard.hosts.lightning.axis import Axis
 from lightning_gradguard.hosts.lightning.monitor import Monitored
 from lightning_gradguard.hosts.lightning.replay import replay
 from lightning_gradguard.hosts.lightning.writers import writers_for
+from lightning_gradguard.hosts.scaling import scale_of
 from lightning_gradguard.reporting.report import Writer
 from lightning_gradguard.tracing.recorder import Recorder
 
@@ -44,6 +46,9 @@ class TrainerHost:
     def is_continued_by(self, trainer: Trainer, module: LightningModule) -> bool:
         return self._identity() is trainer and self._module() is module and trainer.global_step > 0
 
+    def ranks(self) -> Ranks:
+        return Ranks(self.rank, self.world_size)
+
     def module(self) -> LightningModule | None:
         return self._module()
 
@@ -63,7 +68,12 @@ class TrainerHost:
             validates=trainer.enable_validation,
             overfits=bool(cast(Any, trainer).overfit_batches),
             splits_data=strategies.splits_data(trainer),
-            unreplicated=strategies.unreplicated_parameters(trainer),
+            unreplicated=parallel.unreplicated_parameters(
+                trainer.strategy.model,
+                trainer.optimizers,
+                trainer.world_size,
+                getattr(trainer.strategy, "_ddp_comm_hook", None),
+            ),
             wrapped=frozenset(map(id, getattr(trainer.strategy.model, "_module_parameters", ()))),
             data_classes=[type(each) for each in [cast(Any, trainer).datamodule] if each is not None],
         )
@@ -97,24 +107,23 @@ class TrainerHost:
         return 1 if self.manual else self._trainer.accumulate_grad_batches
 
     def loss_scale(self) -> Tensor | None:
-        scaler: Any = getattr(self._trainer.precision_plugin, "scaler", None)
-        if scaler is None or not scaler.is_enabled():
-            return None
-        scale = getattr(scaler, "_scale", None)
-        return scale.reshape(()) if isinstance(scale, Tensor) else torch.tensor(scaler.get_scale())
+        return scale_of(getattr(self._trainer.precision_plugin, "scaler", None))
 
     def true_shapes(self) -> Mapping[int, Sequence[int]]:
         model = self._trainer.strategy.model
-        return {} if model is None else strategies.unflattened_shapes(model)
+        return {} if model is None else parallel.unflattened_shapes(model)
 
     def shares(self, tensors: Sequence[Tensor]) -> Floats:
-        return strategies.shares_of_whole(self._trainer, tensors)
+        return parallel.shares_of_whole(self._trainer.strategy.model, tensors, self.world_size)
 
     def reduction_is_unfinished(self) -> bool | None:
-        return strategies.reduction_is_unfinished(self._trainer.strategy.model)
+        return parallel.reduction_is_unfinished(self._trainer.strategy.model)
 
     def replay(self, beginning: Beginning, recorder: Recorder, passes: int) -> None:
         replay(self._trainer, beginning, recorder, passes)
+
+    def reword(self, text: str) -> str:
+        return text
 
     def note_errors(self, count: int) -> None:
         self._monitored.update(count)

@@ -45,7 +45,7 @@ class EvaluationWatch:
         with self._failures.undisturbed():
             evidence = {
                 Model: self._model,
-                Evaluated: self._failures.attempt(_PART, self._reader.take, self._options.trace),
+                Evaluated: self._failures.attempt(_PART, self._reader.take),
             }
             said = [self._failures.attempt(_PART, rule.judge, evidence) or [] for rule in self._rules]
             diagnosis = Diagnosis(IgnoreList(self._options.ignore))

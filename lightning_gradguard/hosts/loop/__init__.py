@@ -1,0 +1,1 @@
+"""The host for a loop that has no hooks: it is told of calls of the model, backward passes and steps."""
