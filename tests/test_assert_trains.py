@@ -204,3 +204,19 @@ def test_a_module_may_use_its_logger_its_own_callbacks_and_the_number_of_epochs(
 def test_a_generator_that_runs_out_fails():
     with pytest.raises(AssertionError, match="too few steps"):
         assert_trains(Classifier(), (batch for batch in classification(rows=80)))
+
+
+def test_quick_takes_five_batches_and_fails_on_what_they_prove():
+    seen = []
+
+    class Model(Classifier):
+        def forward(self, x):
+            seen.append(self.global_step)
+            return self.head(self.encoder(x).detach() if self.cut else self.encoder(x))
+
+    model = Model()
+    model.cut = False
+    assert (assert_trains(model, classification(), quick=True), seen) == ([], [0, 1, 2, 3, 4])
+    model.cut = True
+    with pytest.raises(AssertionError, match=r"no-gradient(.|\n)*detach"):
+        assert_trains(model, classification(), quick=True)

@@ -239,3 +239,44 @@ def test_a_misspelt_module_is_refused_with_a_suggestion():
     with pytest.raises(ValueError, match=r"encodr.*`encoder`"):
         cli.trainer.fit(cli.model)
     assert cli.trainer.global_step == 0
+
+
+TYPED = """\
+trainer:
+  callbacks:
+    - class_path: lightning_gradguard.GradGuard
+      init_args:
+        constant_loss: {monitor: None, patience: 1e2}
+        gradcheck:
+          modules:
+          every_n_steps: None
+          second_order: none
+          max_elements: 2e7
+        batch_mixing:
+        extra_checks:
+        ignore: [0, head]
+        action: Raise
+        action_on: WARNING
+"""
+
+
+@pytest.mark.parametrize("by_the_cli", [True, False])
+def test_settings_as_people_type_them_mean_what_clean_ones_do(by_the_cli):
+    Path("typed.yaml").write_text(TYPED)
+    arguments = only(yaml.safe_load(TYPED)["trainer"]["callbacks"])["init_args"]
+    typed = guard_of(launch("--config", "typed.yaml")) if by_the_cli else GradGuard(**arguments)
+    changed = {"constant_loss.patience": 100, "ignore": ["0", "head"], "action": "raise", "action_on": "warning"}
+    assert repr(in_effect(typed)) == repr(in_effect(GradGuard()) | changed)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"gradcheck": {"moduls": "head"}}, "`gradcheck` has no setting `moduls`; did you mean `modules`"),
+        ({"histograms": {"every_n_steps": 2.5}}, "in `histograms`, `every_n_steps` must be a whole number"),
+        ({"every_n_steps": "inf"}, "`every_n_steps` must be a whole number"),
+    ],
+)
+def test_a_bad_value_in_a_mapping_is_named_with_its_check(settings, message):
+    with pytest.raises(ValueError, match=message):
+        GradGuard(**settings)

@@ -70,3 +70,33 @@ def test_everything_that_the_package_imports_is_a_declared_dependency(installed)
     providers = metadata.packages_distributions()
     foreign = imported - sys.stdlib_module_names - {PACKAGE, "annotationlib"}  # it came with Python 3.14
     assert {name for name in foreign if declared.isdisjoint(map(normalized, providers.get(name, [name])))} == set()
+
+
+UNEDITED = """
+import sys
+import {package} as L
+import torch
+
+class Model(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)
+
+    def training_step(self, batch, index):
+        return self.second(self.first(batch).detach()).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+L.Trainer(max_epochs=1, logger=False, accelerator="cpu").fit(Model(), list(torch.randn(9, 4, 2)))
+print(sorted(name for name in sys.modules if name.startswith("lightning_gradguard")))
+"""
+
+
+@pytest.mark.parametrize(("package", "value"), [("lightning", "1"), ("pytorch_lightning", "True"), ("lightning", "")])
+def test_the_variable_adds_a_guard_to_a_script_that_has_none(installed, package, value):
+    Path("train.py").write_text(UNEDITED.format(package=package))
+    environment = {**os.environ, "PYTHONPATH": str(installed), "GRADGUARD": value}
+    process = subprocess.run([sys.executable, "train.py"], capture_output=True, text=True, env=environment, check=True)
+    assert process.stderr.count("error[no-gradient]") == bool(value)
+    assert value or process.stdout.splitlines()[-1] == str([PACKAGE, f"{PACKAGE}.entry_point"])

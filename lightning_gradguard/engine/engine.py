@@ -11,6 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from lightning_gradguard.common import names
+from lightning_gradguard.common.failures import OWN_ERRORS
+from lightning_gradguard.common.settings import SettingError
 from lightning_gradguard.engine import saved_state
 from lightning_gradguard.engine.action import Action
 from lightning_gradguard.engine.exchange import Exchange
@@ -154,7 +156,15 @@ class Engine:
 
     def attempt(self, action: Callable[..., None], *arguments: Any) -> None:
         """Run a part of the host whose failure ends all reading, and nothing else."""
-        self._failures.attempt(_ITSELF, action, *arguments)
+        if _ITSELF not in self._failures.failed:
+            try:
+                action(*arguments)
+            except (GradGuardError, SettingError):
+                raise
+            except OWN_ERRORS as error:
+                self._failures.fail(_ITSELF, error)
+                self._ranks.part()
+                self._observe(Observer.release)
 
     def begin_validation(self) -> None:
         self._around(Surroundings.begin_validation)
@@ -191,7 +201,7 @@ class Engine:
             self._close_window(final=True)
             self._act()
 
-    def finish(self, exception: BaseException | None = None) -> None:
+    def finish(self, exception: BaseException | None = None, even_unstarted: bool = False) -> None:
         """Judge what is left, and give the summary. The other ranks may be gone, so nothing here needs them."""
         self._ranks.part()
         if exception is not None:
@@ -203,7 +213,7 @@ class Engine:
         if self._running is not None:
             self._running[0].around.release()
         finished, self.finished = self.finished, True
-        if finished or not (self._started or exception):
+        if finished or not (self._started or exception or even_unstarted):
             return
         if self._started and not self._ended:
             self._close_window(final=True)

@@ -56,8 +56,8 @@ class Summary:
 
     @property
     def headline(self) -> str:
-        if not (self.batches or self.findings or self.ending):
-            return "no training has been watched"
+        if not (self.batches or self.findings) and self.ending in (None, "finished"):
+            return "no training of this model was seen" if self.ending else "no findings, and no training on record"
         counts = Counter(finding.severity for finding in self.open_findings)
         parts = [f"{counts[kind]} {kind}{'s' * (counts[kind] > 1)}" for kind in ("error", "warning") if counts[kind]]
         resolved = sum(f.resolved_step is not None and f.severity != "info" for f in self.findings)

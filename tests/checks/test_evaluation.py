@@ -1,10 +1,12 @@
 """Modes, validation inputs and stuck scores."""
 
+import sys
+
 import lightning as L
 import pytest
 import torch
 import torchmetrics
-from kit import QUIET, Classifier, alerts, fingerprint, loader, marked_line, only, skipped
+from kit import QUIET, Classifier, alerts, fingerprint, fit, loader, marked_line, only, skipped
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.nn import functional as F
@@ -59,6 +61,25 @@ def test_a_helper_that_leaves_a_part_in_eval_mode():
     assert (finding.subjects, finding.location.line) == (("encoder",), marked_line(preview))
 
 
+def test_a_switch_that_is_undone_is_not_blamed_and_one_of_another_part_excuses_nothing():
+    class Model(Validated):
+        def on_train_start(self):
+            self.eval()
+            with torch.no_grad():
+                self(torch.ones(2, 8))
+            self.train()
+
+        def on_train_batch_start(self, *_):
+            self.head.train()
+
+        def on_train_epoch_end(self):
+            self.eval()  # here
+            with torch.no_grad():
+                self(torch.ones(2, 8))
+
+    assert only(alerts(run(Model()))).location.line == marked_line(Model)
+
+
 def test_it_resolves_when_the_mode_is_back():
     class Model(Previews):
         def on_train_epoch_start(self):
@@ -77,6 +98,16 @@ class FreezesEncoder(Validated):
         self.encoder.requires_grad_(False).eval()
 
 
+class FreezesStatisticsInTheStep(Validated):
+    def __init__(self):
+        super().__init__()
+        self.encoder[3].p = 0
+
+    def training_step(self, batch, batch_idx):
+        self.encoder.eval()
+        return F.cross_entropy(self(batch[0]), batch[1])
+
+
 class SwitchesInEachStep(Validated):
     def training_step(self, batch, batch_idx):
         self.train()
@@ -85,7 +116,9 @@ class SwitchesInEachStep(Validated):
         return loss
 
 
-@pytest.mark.parametrize("kind", [Validated, FreezesStatistics, FreezesEncoder, SwitchesInEachStep])
+@pytest.mark.parametrize(
+    "kind", [Validated, FreezesStatistics, FreezesEncoder, FreezesStatisticsInTheStep, SwitchesInEachStep]
+)
 def test_a_mode_that_is_meant_is_quiet(kind):
     assert run(kind()).findings == []
 
@@ -133,6 +166,51 @@ def test_an_evaluation_with_noise_gets_its_line(kind):
     assert (finding.code, finding.location.line) == ("wrong-mode", marked_line(kind))
 
 
+def test_a_logged_spread_is_no_sign_of_sampling():
+    class Model(AlwaysDrops):
+        def validation_step(self, batch, batch_idx):
+            self.log("spread", self(batch[0]).std())
+
+    assert only(alerts(run(Model()))).code == "wrong-mode"
+
+
+def test_a_sign_that_no_later_batch_could_settle_does_not_pass():
+    L.Trainer(**QUIET, max_epochs=1, limit_val_batches=1, callbacks=[check := Evaluation()]).fit(AlwaysDrops())
+    assert "no batch of it was traced" in skipped(check)
+
+
+@pytest.mark.parametrize(("averages", "watched"), [(True, []), (False, [2, 3, 51, 52, 101])])
+def test_the_loader_runs_at_full_speed_after_nearly_every_batch(averages, watched):
+    class Averages(Regularised):
+        def on_train_batch_end(self, *_):
+            with torch.no_grad():
+                for parameter in self.parameters():
+                    parameter.mul_(1)
+
+    class Scores(Regularised):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if batch_idx < 0:
+                with torch.no_grad():
+                    self.loss(batch)
+
+    slowed = []
+
+    def stream():
+        for number in range(1, 102):
+            slowed.extend([number] * (sys.gettrace() is not None))
+            yield torch.randn(4, 8), torch.zeros(4).long()
+
+    fit((Averages if averages else Scores)(), Evaluation(), data=stream(), steps=101)
+    assert slowed == watched
+
+
+class TrainsAProbe(Validated):
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        with torch.no_grad():
+            features = self.encoder(batch[0])
+        F.cross_entropy(features * torch.ones(16, requires_grad=True), batch[1]).backward()
+
+
 class MonteCarlo(AlwaysDrops):
     def validation_step(self, batch, batch_idx):
         self.log("val_loss", F.cross_entropy(sum(self(batch[0]) for _ in range(4)) / 4, batch[1]))
@@ -162,7 +240,7 @@ class ProperOwnLoop(OwnLoop):
         self.train()
 
 
-@pytest.mark.parametrize("kind", [MonteCarlo, DropsOnPurpose, Samples, Recalibrates, ProperOwnLoop])
+@pytest.mark.parametrize("kind", [MonteCarlo, DropsOnPurpose, Samples, Recalibrates, ProperOwnLoop, TrainsAProbe])
 def test_noise_that_is_meant_is_quiet_and_unharmed(kind):
     hashes, guard = [], GradGuard()
     for callbacks in ([guard], []):
@@ -219,6 +297,11 @@ def validated_on(prepare, name="val_loss"):
 def test_inputs_that_are_prepared_otherwise(prepare, name):
     finding = only(alerts(run(validated_on(prepare, name))))
     assert (finding.code, finding.location.line) == ("validation-mismatch", marked_line(validated_on))
+
+
+def test_a_constant_in_validation_is_not_printed():
+    finding = only(alerts(run(validated_on(lambda x: x * 0 + 87))))
+    assert ("87" in finding.notes[0], "it is constant in validation" in finding.notes[0]) == (False, True)
 
 
 def test_a_difference_that_does_no_harm_is_quiet():

@@ -7,7 +7,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from kit import Classifier, alerts, fit, marked_line, only, watch
+from kit import Classifier, alerts, fit, marked_line, only, watch, with_loss
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
@@ -45,6 +45,24 @@ def behind_a_buffer(size):
 )
 def test_sorted_is_judged_against_chance(data, steps, found):
     assert codes(data(), steps) == ["sorted-data"] * found
+
+
+@pytest.mark.parametrize("in_the_batch", [True, False])
+def test_targets_may_be_shares_of_the_classes(in_the_batch):
+    def shares(y):
+        return y if y.ndim > 1 else 0.9 * torch.nn.functional.one_hot(y, 3) + 0.1 / 3
+
+    model = with_loss(lambda model, x, y: torch.nn.functional.cross_entropy(model(x), shares(y)))
+    data = in_order(shares(behind_a_buffer(0)) if in_the_batch else behind_a_buffer(0))
+    assert only(alerts(watch(TrainingData(), model, data=data, steps=30))).code == "sorted-data"
+
+
+def test_rows_that_differ_only_in_a_single_number_are_not_the_same():
+    x = torch.randn(480, 1)
+    data = DataLoader(TensorDataset(x, torch.arange(7.0).expand(480, 7), x[:, 0].gt(0).long()), 16, shuffle=True)
+    model = Classifier()
+    model.loss = lambda batch: Classifier.loss(model, (torch.cat(batch[:2], 1), batch[2]))
+    assert alerts(watch(TrainingData(), model, data=data)) == []
 
 
 def test_a_column_that_is_not_the_target_may_be_sorted():

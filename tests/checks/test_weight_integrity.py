@@ -14,6 +14,7 @@ from kit import (
     classification,
     fit,
     marked_line,
+    skipped,
     watch,
 )
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -68,6 +69,17 @@ def test_statistics_that_changed_are_missed_and_frozen_weights_are_not():
 @pytest.mark.parametrize("kind", [Classifier, Renamed, Quantised, Elsewhere])
 def test_another_name_place_or_form_is_no_loss(kind):
     assert saving(kind) == []
+
+
+def test_a_hook_that_may_save_elsewhere_does_not_pass():
+    fit(
+        Elsewhere(),
+        check := WeightIntegrity(),
+        ModelCheckpoint("saved", every_n_train_steps=5),
+        steps=12,
+        enable_checkpointing=True,
+    )
+    assert "may save that elsewhere" in skipped(check)
 
 
 class Reinitialises(Classifier):
@@ -145,6 +157,25 @@ class Unfreezes(Classifier):
         self.encoder.requires_grad_(self.global_step > 3)  # here
 
 
+class UnfreezesForTheOptimizer(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.encoder.requires_grad_(False)
+
+    def configure_optimizers(self):
+        self.encoder.requires_grad_(True)  # here
+        return super().configure_optimizers()
+
+    def on_train_end(self):
+        weights = torch.ones(3)
+        self.trainer.strategy.reduce(weights)
+
+
+class PrintsItsRank(Classifier):
+    def on_train_start(self):
+        print(f"rank {self.global_rank} starts")
+
+
 class OwnRates(Classifier):
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), lr=0.01 * (1 + self.global_rank))  # here
@@ -189,16 +220,17 @@ class Stream(IterableDataset):
 
 def on_each_rank():
     found = {}
-    for kind in (Unfreezes, OwnRates, PastDDP, FlipsABit, AveragesNowAndThen, Normalised):
+    for kind in (Unfreezes, UnfreezesForTheOptimizer, OwnRates, PastDDP, FlipsABit, AveragesNowAndThen, Normalised):
         train(kind, check := WeightIntegrity(), steps=1000 if kind is FlipsABit else 12)
         found[kind.__name__] = [(f.severity, f.subjects, f.location and f.location.line) for f in alerts(check)]
-    fit(Classifier(), guard := GradGuard(), data=DataLoader(Stream(), 16), steps=10, strategy="ddp", devices=2)
+    fit(PrintsItsRank(), guard := GradGuard(), data=DataLoader(Stream(), 16), steps=10, strategy="ddp", devices=2)
     return found, [finding.message for finding in alerts(guard)]
 
 
 def test_ranks_whose_weights_part_or_whose_batches_are_the_same():
     drift = {
         "Unfreezes": [("error", ENCODER, marked_line(Unfreezes))],
+        "UnfreezesForTheOptimizer": [("error", ENCODER, marked_line(UnfreezesForTheOptimizer))],
         "OwnRates": [("error", (*ENCODER, *HEAD), marked_line(OwnRates))],
         "PastDDP": [("warning", (*ENCODER, *HEAD), marked_line(PastDDP))],
         "FlipsABit": [("warning", ("table",), None)],

@@ -33,3 +33,16 @@ def test_in_a_line_or_two(trains, lines, capsys):
         parameter.requires_grad_(trains(name))
     fit(model, GradGuard(), steps=2)
     assert [line.strip() for line in capsys.readouterr().err.splitlines()][-len(lines) :] == lines
+
+
+def test_each_frozen_layer_that_may_be_the_output_is_named():
+    model = Classifier()
+    model.teacher = torch.nn.Linear(16, 3)
+    model.spare = torch.nn.Parameter(torch.zeros(999_500))
+    for part in (model.head, model.teacher, model.spare):
+        part.requires_grad_(False)
+    fit(model, guard := GradGuard(), steps=2)
+    assert guard.summary().trains == [
+        "trains: 0.014% of 1M weights: `encoder`",
+        "the output layer `head` or `teacher` is frozen",
+    ]

@@ -19,7 +19,8 @@ from lightning_gradguard.common.devices import is_capturing
 from lightning_gradguard.engine.engine import Engine
 from lightning_gradguard.evidence.step_hooks import inside_backward
 from lightning_gradguard.hosts.loop.host import LoopHost
-from lightning_gradguard.hosts.loop.replay import Course, Site, site_from
+from lightning_gradguard.hosts.loop.replay import Course
+from lightning_gradguard.hosts.loop.sites import Site, is_in_compiled_function, present_site
 from lightning_gradguard.hosts.loop.variables import frames_from
 from lightning_gradguard.probing.internals import is_symbolic
 from lightning_gradguard.source.frames import Frame
@@ -53,7 +54,7 @@ class Batches:
         self._root = cast(nn.Module, host.module())
         self.modules: Collection[int] = set(map(id, self._root.modules()))
         self._count = 0
-        self._is_open = self._paused = self._called = self._just_stepped = False
+        self._is_open = self._paused = self._called = self._just_stepped = self._in_backward = False
         # Where the batch has called the model or run a backward pass: before its last pass or step, and since.
         self._done: set[Site] = set()
         self._recent: set[Site] = set()
@@ -70,7 +71,9 @@ class Batches:
     def before_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if inside_backward() or is_symbolic() or is_capturing() or not self._is_watched(module):
             return
-        site, graded = site_from(sys._getframe()), torch.is_grad_enabled()
+        site, graded = present_site(), torch.is_grad_enabled()
+        if is_in_compiled_function(site):
+            return
         if not (graded and module.training) and self._is_evaluation(site):
             self._evaluate([*args, *kwargs.values()])
         elif not graded and not self._root.training:
@@ -94,7 +97,7 @@ class Batches:
     def before_backward(self, loss: Tensor) -> None:
         if inside_backward() or is_symbolic() or is_capturing():
             return
-        site = site_from(sys._getframe())
+        site = present_site()
         if not self._recent and self._is_over(site):
             if not self._reaches_model(site, loss):
                 return
@@ -104,8 +107,6 @@ class Batches:
         self._note_progress(stepped=False)
         self._in_backward = True
         self._engine.before_backward(loss)
-
-    _in_backward = False
 
     @_contained
     def after_backward(self) -> None:
@@ -122,7 +123,8 @@ class Batches:
             self._closure_ran = False
         elif self._is_open and not inside_backward() and not is_capturing():
             self._note_progress(stepped=True)
-            if not self._called and self._host.feed.loader is None and id(optimizer) == self._closing_optimizer:
+            closes = not self._called and self._host.feed.loader is None and id(optimizer) == self._closing_optimizer
+            if closes and not is_in_compiled_function(present_site()):
                 self._begin((), (), {})
 
     def note_scaler(self, scaler: object) -> None:
@@ -183,7 +185,8 @@ class Batches:
 
     def _note_first_call(self, site: Site) -> None:
         kind = self._host.device.type if torch._C._is_any_autocast_enabled() else ""
-        self._host.course = Course(site, torch.get_autocast_dtype(kind) if kind else None)
+        caller = next(iter(frames_from(sys._getframe(), limit=1)), None)
+        self._host.course = Course(site, id(caller and caller.f_code), torch.get_autocast_dtype(kind) if kind else None)
 
     def _end_batch(self) -> None:
         """Probes run here, which may be inside the user's ``no_grad`` or ``autocast``."""

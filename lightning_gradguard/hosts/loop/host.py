@@ -69,7 +69,8 @@ class LoopHost:
         if not isinstance(log_dir, str | os.PathLike | None) or log_dir == "":
             raise SettingError(f"`log_dir` must be a path or None, not {log_dir!r}")
         self._model: nn.Module | None = _as_one(model)
-        self._wrapper: nn.Module | None = None
+        given = model.modules() if isinstance(model, nn.Module) else ()
+        self._wrapper = next((each for each in given if isinstance(each, DistributedDataParallel)), None)
         joined = distributed.is_available() and distributed.is_initialized()
         self.rank, self.world_size = (distributed.get_rank(), distributed.get_world_size()) if joined else (0, 1)
         self.feed, self.course = Feed(), Course()
@@ -91,7 +92,9 @@ class LoopHost:
             return False
         if isinstance(wrapper, OptimizedModule) and inner is model:
             self._model = _Compiled(model)
-        self._wrapper = next((each for each in wrapper.modules() if isinstance(each, DistributedDataParallel)), None)
+        self._wrapper = next(
+            (each for each in wrapper.modules() if isinstance(each, DistributedDataParallel)), self._wrapper
+        )
         return True
 
     def search(self, frames: Sequence[FrameType], origins: Origins) -> None:

@@ -23,6 +23,7 @@ from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from lightning_gradguard.probing.internals import never_compile
 from lightning_gradguard.source.frames import TRANSPARENT
+from lightning_gradguard.tracing.mode import Enough
 from lightning_gradguard.tracing.patches import wrapped
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -165,6 +166,8 @@ def _noting_result(event: str) -> Callable[[Callable[[Any], Any]], Callable[[Any
         def noted(owner: Any, /) -> Any:
             if is_dynamo_compiling():
                 return method(owner)
+            if _thread.replays:
+                raise Enough  # the batch would be lost to the run
             # A data set may call the model, as to extract features.
             in_call, _thread.in_call = _thread.in_call, True
             try:

@@ -5,24 +5,14 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import FrameType, TracebackType
+from types import TracebackType
 
 import torch
 
+from lightning_gradguard.hosts.loop.sites import Site
 from lightning_gradguard.hosts.loop.variables import frames_from, variables_of
 from lightning_gradguard.source.frames import Frame
 from lightning_gradguard.source.slices import slice_of
-
-Site = tuple[tuple[int, int], ...]
-"""The ``id`` of the code and the instruction of each frame, innermost first. It keeps no variable alive."""
-
-
-def site_from(frame: FrameType | None) -> Site:
-    found = []
-    while frame is not None:
-        found.append((id(frame.f_code), frame.f_lasti))
-        frame = frame.f_back
-    return tuple(found)
 
 
 @dataclass
@@ -31,12 +21,14 @@ class Course:
 
     Attributes:
         first_call: Where it first called the model.
+        caller: The ``id`` of the innermost code there that is not a framework's.
         autocast: The type to which that call was cast, if any.
         backward: Where its latest backward pass began.
         traceback: That of the exception that has ended it.
     """
 
     first_call: Site = ()
+    caller: int = 0
     autocast: torch.dtype | None = None
     backward: Site = ()
     traceback: TracebackType | None = None
@@ -51,9 +43,13 @@ class Course:
                 ended.append((traceback.tb_frame, traceback.tb_lasti))
                 traceback = traceback.tb_next
             frames, last = frames_from(ended[-1][0]), {id(frame.f_code): at for frame, at in ended}
-        for frame in frames:
+        for frame in (frame for frame in frames if id(frame.f_code) in first.keys() & last.keys()):
             code = frame.f_code
-            if id(code) in first and id(code) in last:
-                lines = Frame(code, first[id(code)]).line, Frame(code, last[id(code)]).line
-                return slice_of(code, *lines, variables_of(frame), frame.f_globals)
+            begin, end = first[id(code)], last[id(code)]
+            # A call that has not returned may be the whole training.
+            unfinished = begin == (frame.f_lasti if self.traceback is None else end)
+            if unfinished and (self.traceback is None or id(code) != self.caller):
+                return None
+            lines = Frame(code, begin).line, Frame(code, end).line
+            return slice_of(code, *lines, variables_of(frame), frame.f_globals)
         return None

@@ -55,6 +55,6 @@ class Watch(Generic[Guard]):
                 self._host.course.traceback = traceback
                 self._batches.interrupt()
         finally:
-            self._engine.finish(None if stopped else exception)
+            self._engine.finish(None if stopped else exception, even_unstarted=True)
             self._host.close()
         return stopped

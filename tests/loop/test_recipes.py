@@ -1,0 +1,197 @@
+"""Each way of writing a loop is quiet and unharmed when the model is whole, and gives the line when it is cut."""
+
+import copy
+import io
+import random
+from contextlib import nullcontext
+
+import lightning as L
+import pytest
+import torch
+from accelerate import Accelerator
+from kit import ENCODER, alerts, classification, collector, marked_line, only
+from loop.subjects import Net, state_of, usual
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from lightning_gradguard import GradGuard
+
+RECIPES, recipe = collector()
+recipe(usual)
+
+
+def adam(model):
+    return torch.optim.Adam(model.parameters(), 1e-2)
+
+
+def batches():
+    data = classification()
+    return (batch for _ in range(4) for batch in data)
+
+
+@recipe
+def slices_of_a_tensor(model):
+    (x, y), optimizer = classification().dataset.tensors, adam(model)
+    for _ in range(4):
+        for start in range(0, 480, 16):
+            loss = F.cross_entropy(model(x[start : start + 16]), y[start : start + 16])
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+
+
+@recipe
+def a_scaler_that_overflows_at_first(model):
+    optimizer, scaler = adam(model), torch.amp.GradScaler("cpu", init_scale=2.0**22)
+    for x, y in batches():
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            loss = F.cross_entropy(model(x), y)
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+
+
+@recipe
+def accumulation(model):
+    optimizer = adam(model)
+    for index, (x, y) in enumerate(batches(), 1):
+        (F.cross_entropy(model(x), y) / 4).backward()
+        if index % 4 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+@recipe
+def an_optimizer_for_each_part(model):
+    optimizers = [adam(model.encoder), adam(model.head)]
+    for x, y in batches():
+        model.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+
+
+@recipe
+def a_closure(model):
+    optimizer = torch.optim.LBFGS(model.parameters(), 0.02, max_iter=3, history_size=1, line_search_fn="strong_wolfe")
+    x, y = classification().dataset.tensors
+    model.encoder[2].p = 0
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := F.cross_entropy(model(x), y)).backward()
+        return loss
+
+    for _ in range(120):
+        optimizer.step(closure)
+
+
+@recipe
+def validation_copies_and_checkpoints(model):
+    optimizer, data = adam(model), classification()
+    val_loader, scheduler = classification(rows=64), torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 4)
+    for _ in range(4):
+        model.train()
+        for x, y in data:
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+            torch.save(copy.deepcopy(model), io.BytesIO())
+        scheduler.step()
+        model.eval()
+        with torch.inference_mode():
+            sum((model(x).argmax(1) == y).sum() for x, y in val_loader)
+
+
+@recipe
+def targets_of_its_own(model):
+    optimizer = adam(model)
+    for x, y in batches():
+        with torch.no_grad():
+            guess = model(x).softmax(1)
+        scores = model(x)
+        (F.cross_entropy(scores, y) + 0.1 * F.cross_entropy(scores, guess)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@recipe
+def recomputation(model):
+    optimizer = adam(model)
+    for x, y in batches():
+        optimizer.zero_grad()
+        F.cross_entropy(checkpoint(model, x, use_reentrant=False), y).backward()
+        optimizer.step()
+
+
+@recipe
+def fabric(model):
+    launcher = L.Fabric(accelerator="cpu", precision="bf16-mixed")
+    wrapped, optimizer = launcher.setup(model, adam(model))
+    data = launcher.setup_dataloaders(classification())
+    for x, y in (batch for _ in range(4) for batch in data):
+        optimizer.zero_grad()
+        launcher.backward(F.cross_entropy(wrapped(x), y))
+        optimizer.step()
+
+
+@recipe
+def accelerate(model):
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+    wrapped, optimizer, data = accelerator.prepare(model, adam(model), classification())
+    for x, y in (batch for _ in range(4) for batch in data):
+        with accelerator.accumulate(wrapped):
+            accelerator.backward(F.cross_entropy(wrapped(x), y))
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+@recipe
+def compiled_model(model):
+    usual(torch.compile(model, backend="aot_eager", fullgraph=True))
+
+
+@recipe
+def compiled_in_place(model):
+    model.compile(backend="aot_eager", fullgraph=True)
+    usual(model)
+
+
+@recipe
+def compiled_loss(model):
+    optimizer = adam(model)
+    loss_of = torch.compile(lambda x, y: F.cross_entropy(model(x), y), backend="aot_eager", fullgraph=True)
+    x, y = classification().dataset.tensors
+    for _ in range(120):
+        optimizer.zero_grad()
+        loss_of(x, y).backward()
+        optimizer.step()
+
+
+def trained(loop, guard, cut=False):
+    torch.manual_seed(0)
+    random.seed(0)
+    torch.compiler.reset()
+    model = Net(cut)
+    with guard.watch(model, log_dir="logs") if guard else nullcontext():
+        loop(model)
+    return state_of(model)
+
+
+@pytest.mark.parametrize("loop", RECIPES)
+def test_a_healthy_loop_is_quiet_and_ends_with_the_same_bits(loop):
+    guard = GradGuard()
+    assert trained(loop, None) == trained(loop, guard)
+    assert alerts(guard) == [], guard.summary().in_full()
+    outcomes = {status.check: status.outcome for status in guard.summary().checks}
+    assert (guard.summary().batches, outcomes["MissingGradients"], outcomes["StaleWeights"]) == (120, *["passed"] * 2)
+
+
+@pytest.mark.parametrize("loop", RECIPES)
+def test_a_cut_gets_its_line(loop):
+    trained(loop, guard := GradGuard(), cut=True)
+    finding = only(alerts(guard))
+    assert (finding.code, finding.subjects, finding.location.line) == ("no-gradient", ENCODER, marked_line(Net))
