@@ -1,9 +1,9 @@
-"""`explain` and `probe` in a plain PyTorch loop, with no Trainer."""
+"""`explain`, `probe` and `watch` in a plain PyTorch loop, with no Trainer."""
 
 import torch
 from torch import Tensor, nn
 
-from lightning_gradguard import explain, probe
+from lightning_gradguard import GradGuard, explain, probe
 
 
 class Autoencoder(nn.Module):
@@ -29,10 +29,11 @@ def main() -> None:
     print(probe(model.encoder, data[0]))
 
     optimizer = torch.optim.Adam(model.parameters())
-    for x in data:
-        optimizer.zero_grad()
-        loss_of(x).backward()
-        optimizer.step()
+    with GradGuard().watch(model):
+        for x in data:
+            optimizer.zero_grad()
+            loss_of(x).backward()
+            optimizer.step()
 
 
 if __name__ == "__main__":

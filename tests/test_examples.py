@@ -76,9 +76,10 @@ def test_the_own_check_reports_through_the_guard():
 
 def test_the_plain_loop_explains_and_probes(capsys):
     plain_loop.main()
-    printed = capsys.readouterr().out
-    assert "4 parameters of `encoder` get no gradient" in printed
-    assert "`sample()` passes no gradient" in printed
+    printed, watched = capsys.readouterr()
+    for text in (printed, watched):
+        assert "4 parameters of `encoder` get no gradient" in text
+        assert "`sample()` passes no gradient" in text
     assert "passed" in printed
 
 

@@ -1,6 +1,7 @@
 """The summary says what trains."""
 
 import pytest
+import torch
 from kit import Classifier, fit
 from torch import nn
 
