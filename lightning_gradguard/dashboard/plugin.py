@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gzip
 import json
 import logging
 from collections.abc import Callable, Mapping
@@ -41,23 +42,29 @@ class Plugin(TBPlugin):  # type: ignore[misc]
         return _respond(start, "200 OK", path.suffix, self._files[path])
 
     def _serve_state(self, environ: Mapping[str, Any], start: Callable[..., Any]) -> list[bytes]:
-        """The list of runs, and the contents of the one asked for or else of the newest."""
+        """All runs in short, and the contents of the one asked for, or of the newest if none was."""
         try:
             query = dict(parse_qsl(environ.get("QUERY_STRING", "")))
             runs = Runs(self._provider, environ)
-            names = runs.names()
-            name = query["run"] if query.get("run") in names else next(iter(names), None)
-            state = {"runs": names, "run": name, **(runs.describe(name, query.get("known", "")) if name else {})}
+            overview = runs.overview()
+            names = [run["name"] for run in overview]
+            name = query.get("run") or next(iter(names), None)
+            contents = runs.describe(name, query.get("known", "")) if name is not None and name in names else {}
+            state = {"runs": overview, "run": name, **contents}
         except Exception:
             logging.getLogger("tensorboard").exception("The GradGuard tab could not read the logs")
             return _respond(start, "500 Internal Server Error", ".json", b"{}")
-        return _respond(start, "200 OK", ".json", json.dumps(state).encode())
+        # The map of a large model has megabytes, and often goes through a tunnel.
+        zipped = "gzip" in environ.get("HTTP_ACCEPT_ENCODING", "")
+        return _respond(start, "200 OK", ".json", json.dumps(state).encode(), zipped)
 
 
-def _respond(start: Callable[..., Any], status: str, suffix: str, body: bytes) -> list[bytes]:
+def _respond(start: Callable[..., Any], status: str, suffix: str, body: bytes, zipped: bool = False) -> list[bytes]:
+    body = gzip.compress(body, 1) if zipped else body
     headers = {
         "Content-Type": f"{_TYPES[suffix]}; charset=utf-8",
         "Content-Length": str(len(body)),
+        **({"Content-Encoding": "gzip"} if zipped else {}),
         "Cache-Control": "no-cache",
         "X-Content-Type-Options": "nosniff",
     }

@@ -1,7 +1,10 @@
 """How the tab's data is stored in event files.
 
 TensorBoard keeps only a sample of each tag's records, but always the last. So only the last one counts here, and the
-heat map is spread over a fixed number of tags: a layout that names the rows, and pages of columns.
+heat map is spread over a fixed number of tags: a layout that names the rows, and pages of columns. A page holds its
+cells, then the loss and the learning rates of the same columns.
+
+Format 1 has neither of those curves, always 16 columns in a page, and at most 1,024 rows, which neighbours share.
 """
 
 from __future__ import annotations
@@ -12,15 +15,21 @@ from collections.abc import Mapping
 from typing import Any
 
 PLUGIN = "gradguard"
-FORMAT = 1
+FORMAT = 2
 REPORT_TAG = "gradguard/tab/report"
 MAP_TAGS = "gradguard/tab/map/"
-PAGES = 16
-PAGE_COLUMNS = 16
+COLUMNS = 256
+_MOST_PAGE_COLUMNS = 16
+_PAGE_ROWS = 16 * 1024
 
 
 class UnknownFormat(ValueError):
     """The record comes from another release."""
+
+
+def page_columns(rows: int) -> int:
+    """Each window writes its page again, so a large model gets narrow ones."""
+    return max(1, min(_MOST_PAGE_COLUMNS, _PAGE_ROWS // max(rows, 1)))
 
 
 def layout_tag(first_step: int) -> str:
@@ -40,6 +49,6 @@ def pack(header: Mapping[str, Any], body: bytes = b"") -> bytes:
 def unpack(record: bytes) -> tuple[dict[str, Any], bytes]:
     line, _, body = zlib.decompress(record).partition(b"\n")
     header = json.loads(line)
-    if header["format"] != FORMAT:
-        raise UnknownFormat(f"it has format {header['format']}, and this release of GradGuard reads format {FORMAT}")
+    if header["format"] not in range(1, FORMAT + 1):
+        raise UnknownFormat(f"it has format {header['format']}, and this release of GradGuard reads up to {FORMAT}")
     return header, body

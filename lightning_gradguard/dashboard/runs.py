@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import time
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from tensorboard import plugin_util
 from tensorboard.data.provider import RunTagFilter
 
-from lightning_gradguard.dashboard import cells, history, records
+from lightning_gradguard.dashboard import cells, history, records, series
+from lightning_gradguard.dashboard.onsets import onset
+from lightning_gradguard.dashboard.overview import standing
 
 
 class Runs:
@@ -21,45 +25,69 @@ class Runs:
         self._context = plugin_util.context(environ)
         self._scope = {"experiment_id": plugin_util.experiment_id(environ), "plugin_name": records.PLUGIN}
 
-    def names(self) -> list[str]:
-        """The runs that GradGuard wrote to, the newest first."""
+    def overview(self) -> list[dict[str, Any]]:
+        """The runs that GradGuard wrote to, the newest first. Each has its last step, and the seconds since then."""
         ours = self._provider.list_tensors(self._context, **self._scope)
         runs = self._provider.list_runs(self._context, experiment_id=self._scope["experiment_id"])
         runs = sorted(runs, key=lambda run: (run.start_time or 0, run.run_name), reverse=True)
-        return [run.run_name for run in runs if ours.get(run.run_name)]
+        reports = self._last_events(RunTagFilter(tags=[records.REPORT_TAG]))
+        listed = []
+        for name in (run.run_name for run in runs if ours.get(run.run_name)):
+            report = reports.get(name, {}).get(records.REPORT_TAG)
+            times = [(tag.max_wall_time or 0, tag.max_step or 0) for tag in ours[name].values()]
+            written, step = max(times + ([(report.wall_time, report.step)] if report else []))
+            summary = report and _standing(report.numpy.tobytes())
+            listed.append({"name": name, "step": step, "age": time.time() - written, "standing": summary})
+        return listed
 
     def describe(self, name: str, known: str) -> dict[str, Any]:
         """One run's report and heat map, or only their ``revision`` if the page has that one already."""
-        only = RunTagFilter(runs=[name])
-        series = self._provider.read_tensors(self._context, **self._scope, downsample=1, run_tag_filter=only)
-        latest = {tag: data[-1].numpy.tobytes() for tag, data in sorted(series.get(name, {}).items()) if data}
+        events = self._last_events(RunTagFilter(runs=[name])).get(name, {})
+        latest = {tag: event.numpy.tobytes() for tag, event in sorted(events.items())}
         revision = hashlib.sha256(b"".join(latest.values())).hexdigest()[:16]
         if revision == known:
             return {"revision": revision}
-        answer: dict[str, Any] = {"revision": revision, "report": None, "map": None, "problems": []}
-        for key, title, read in _PARTS:
+        answer: dict[str, Any] = {"revision": revision, "report": None, "standing": None, "map": None, "problems": []}
+        for title, read in _PARTS:
             try:
-                answer[key] = read(latest)
+                answer |= read(latest)
             except Exception as error:
                 reason = str(error) if isinstance(error, records.UnknownFormat) else "its data is damaged"
                 answer["problems"].append(f"The {title} cannot be shown: {reason}.")
         return answer
 
+    def _last_events(self, only: Any) -> dict[str, dict[str, Any]]:
+        found = self._provider.read_tensors(self._context, **self._scope, downsample=1, run_tag_filter=only)
+        return {run: {tag: data[-1] for tag, data in tags.items() if data} for run, tags in found.items()}
 
-def _report(latest: Mapping[str, bytes]) -> Any:
-    return records.unpack(latest[records.REPORT_TAG])[0]["report"] if records.REPORT_TAG in latest else None
+
+@lru_cache(maxsize=1024)
+def _standing(record: bytes) -> dict[str, Any] | None:
+    try:
+        return standing(records.unpack(record)[0]["report"])
+    except Exception:  # `describe` says why, and the other runs are still listed
+        return None
 
 
-def _map(latest: Mapping[str, bytes]) -> dict[str, Any] | None:
+def _report(latest: Mapping[str, bytes]) -> dict[str, Any]:
+    if records.REPORT_TAG not in latest:
+        return {}
+    report = records.unpack(latest[records.REPORT_TAG])[0]["report"]
+    findings = [{**finding, "onset": onset(finding)} for finding in report["findings"]]
+    return {"report": {**report, "findings": findings}, "standing": standing(report)}
+
+
+def _map(latest: Mapping[str, bytes]) -> dict[str, Any]:
     found = history.assemble(latest)
     if found is None:
-        return None
+        return {}
     grids = {name: base64.b64encode(found.cells[:, i].tobytes()).decode() for i, name in enumerate(cells.MEASURES)}
+    curves = [{"name": name, "points": series.plain(points)} for name, points in found.curves.items()]
+    losses, rates = ([curve for curve in curves if (curve["name"] == series.LOSS) == loss] for loss in (True, False))
     edges = [*found.starts.tolist(), found.last + 1]
-    return {"names": found.names, "group": cells.group_size(len(found.names)), "edges": edges, **grids}
+    return {
+        "map": {"names": found.names, "group": found.group, "edges": edges, "losses": losses, "rates": rates, **grids}
+    }
 
 
-_PARTS: list[tuple[str, str, Callable[[Mapping[str, bytes]], Any]]] = [
-    ("report", "report", _report),
-    ("map", "heat map", _map),
-]
+_PARTS: list[tuple[str, Callable[[Mapping[str, bytes]], dict[str, Any]]]] = [("report", _report), ("heat map", _map)]

@@ -252,7 +252,8 @@ class Observer:
         lasts = optimizer in readers.optimizers.managed or optimizer in readers.optimizers.lasting
         if lasts and (unread or readers.gradients.row is not None):
             self._inspected_norm = self._norm
-            self._attempt("updates", readers.updates.before_step, optimizer, self._norm > _LARGE_NORM)
+            may_overflow = self._norm > _LARGE_NORM
+            self._attempt("updates", readers.updates.before_step, optimizer, self._planner.step, may_overflow)
 
     def _can_read_later(self) -> bool:
         """Optimizers that step in gradient hooks are many. Only keeping a NaN from each is worth a wait for each."""

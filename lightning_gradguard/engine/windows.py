@@ -85,7 +85,8 @@ def _join(readers: Readers, evidence: dict[type, Any], own: _View, views: Sequen
             evidence[Gradients], evidence[Updates] = whole
             histograms = merged([sample for view in views if view.shard for sample in view.shard.samples])
     if {Gradients, Updates} <= evidence.keys():
-        evidence[Window] = window_of(evidence[Gradients], evidence[Updates], evidence.get(Losses), lost_at)
+        beside = evidence.get(Losses), evidence.get(Optimizers)
+        evidence[Window] = window_of(evidence[Gradients], evidence[Updates], *beside, lost_at)
     return evidence, histograms
 
 

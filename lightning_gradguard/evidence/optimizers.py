@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
@@ -84,6 +84,7 @@ class OptimizerState:
         scheduler_frequency: After how many epochs or steps it does.
         schedule: The course that the scheduler is set to take, if that is known.
         maximizes: It is told to climb the gradient.
+        used_rates: By step of the window, the rate of each group; NaN for a tensor that was not read.
     """
 
     name: str
@@ -103,6 +104,7 @@ class OptimizerState:
     scheduler_frequency: int = 1
     schedule: Schedule | None = None
     maximizes: bool = False
+    used_rates: Mapping[int, Sequence[float]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,7 @@ class _History:
     after_pass: int = 0
     last_step: int | None = None
     rates: list[Rate] = field(default_factory=list)
+    used_rates: dict[int, list[float]] = field(default_factory=dict)
     # By the `id` of the scheduler.
     schedules: dict[int, Schedule | None] = field(default_factory=dict)
 
@@ -170,6 +173,10 @@ class OptimizerReader:
         if inspected:
             history.stepped_at, history.after_pass = current_stack(), passes
         _note_rates(optimizer, history.rates, step, inspected)
+        history.used_rates[step] = [
+            rate.value if inspected or not isinstance(group.get("lr"), Tensor) else math.nan
+            for rate, group in zip(history.rates, optimizer.param_groups, strict=False)
+        ]
 
     def take(self, step: int, table: ParameterTable, schedulers: Schedulers) -> Optimizers:
         optimizers = dict.fromkeys([*self.managed, *self._histories])
@@ -204,6 +211,7 @@ class OptimizerReader:
         )
         if id(scheduler) not in history.schedules:
             history.schedules = {id(scheduler): schedule_of(scheduler) if len(own) == 1 else Schedule()}
+        used_rates, history.used_rates = history.used_rates, {}
         return OptimizerState(
             name=type(optimizer).__name__,
             managed=optimizer in self.managed,
@@ -222,6 +230,7 @@ class OptimizerReader:
             scheduler_frequency=frequency,
             schedule=history.schedules[id(scheduler)],
             maximizes=any(group.get("maximize") for group in optimizer.param_groups),
+            used_rates=used_rates,
         )
 
 

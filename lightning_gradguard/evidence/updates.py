@@ -39,6 +39,7 @@ class Updates:
         sizes: The root mean square of the weights at that step.
         frozen_moved: That step changed it, although it required no gradient.
         uphill: One number, in the first windows: the mean cosine of the weights' change with the gradient before it.
+        steps: The step that was inspected, or NaN.
     """
 
     moved: Mask
@@ -51,12 +52,14 @@ class Updates:
     sizes: Floats
     frozen_moved: Mask = field(default_factory=lambda: np.zeros(1, dtype=bool))
     uphill: float = math.nan
+    steps: Floats = field(default_factory=lambda: np.full(1, np.nan))
 
 
 @dataclass(frozen=True)
 class _Step:
     """One optimizer step that is inspected. Its numbers stay on the device until the window ends."""
 
+    number: int
     tensors: Sequence[Tensor]
     places: Sequence[tuple[Tensor, ...] | None]
     pending: list[Pending[Any]]
@@ -107,7 +110,7 @@ class UpdateReader:
             still[index], moved[index] = same, not same
         self._moves = moved, share, still, replaced
 
-    def before_step(self, optimizer: Optimizer, may_overflow: bool) -> None:
+    def before_step(self, optimizer: Optimizer, number: int, may_overflow: bool) -> None:
         """Inspect the step that the optimizer is about to make. Only a norm that ``may_overflow`` is read at once."""
         self.done.add(optimizer)
         held = [tensor for tensor in tensors_of(optimizer) if not is_lazy(tensor)]
@@ -118,7 +121,7 @@ class UpdateReader:
         scale = getattr(optimizer, "grad_scale", None)
         scale = scale.reshape(()) if isinstance(scale, Tensor) else None
         norms = known(gradient_norms(tensors, scale).each) if may_overflow else gradient_norms_later(tensors, scale)
-        step = self._begun[optimizer] = _Step(tensors, list(map(touched_elements, tensors)), [norms])
+        step = self._begun[optimizer] = _Step(number, tensors, list(map(touched_elements, tensors)), [norms])
         step.sample()
 
     def after_step(self, optimizer: Optimizer) -> bool:
@@ -130,12 +133,12 @@ class UpdateReader:
         return True
 
     def take(self, tensors: Sequence[Tensor]) -> Updates:
-        unknown, nowhere = (math.nan, math.nan, 0.0, math.nan), np.zeros(len(tensors), dtype=bool)
+        unknown, nowhere = (math.nan, math.nan, 0.0, math.nan, math.nan), np.zeros(len(tensors), dtype=bool)
         inspected = self._read_steps()
-        steps = np.array([inspected.get(id(tensor), unknown) for tensor in tensors]).reshape(-1, 4)
+        steps = np.array([inspected.get(id(tensor), unknown) for tensor in tensors]).reshape(-1, 5)
         moved, share, still, replaced = self._moves or (nowhere, np.full(len(tensors), np.nan), nowhere, nowhere)
         self._moves, self.done = None, WeakSet()
-        applied, ratios, decaying, sizes = steps.T
+        applied, ratios, decaying, sizes, at = steps.T
         uphill, self._uphill = self._uphill, math.nan
         frozen = applied == FROZEN
         frozen_moved, (applied, ratios, sizes) = (
@@ -143,7 +146,7 @@ class UpdateReader:
             np.where(frozen, np.nan, [applied, ratios, sizes]),
         )
         return Updates(
-            moved, share, still, replaced, applied, ratios, (decaying > 0) & ~frozen, sizes, frozen_moved, uphill
+            moved, share, still, replaced, applied, ratios, (decaying > 0) & ~frozen, sizes, frozen_moved, uphill, at
         )
 
     def _take_samples(self, tensors: Sequence[Tensor]) -> None:
@@ -181,5 +184,5 @@ class UpdateReader:
             )
             for key, row in zip(map(id, step.tensors), rows, strict=True):
                 # Of two steps that concern a parameter, the one that found the larger gradient counts.
-                inspected[key] = max(row, inspected.get(key, row))
+                inspected[key] = max((*row, step.number), inspected.get(key, row))
         return inspected

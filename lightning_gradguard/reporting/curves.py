@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -15,7 +15,9 @@ from lightning_gradguard.findings import ProbeResult
 from lightning_gradguard.reporting.report import PREFIX
 
 ERRORS = f"{PREFIX}/errors"
+MEDIAN_RATIO = f"{PREFIX}/median_update_ratio"
 MAX_CURVES = 256
+_RATIO = f"{PREFIX}/update_ratio/"
 _VERDICTS = {"passed": 1.0, "inconclusive": 0.0, "failed": -1.0}
 
 
@@ -26,8 +28,22 @@ def model_points(window: Window) -> dict[str, float]:
     values = {f"{PREFIX}/total_grad_norm": math.hypot(*np.maximum(window.norms[-1], 0).tolist())}
     ratios = window.update_ratios[np.isfinite(window.update_ratios)].tolist()
     if ratios:
-        values[f"{PREFIX}/median_update_ratio"] = statistics.median(ratios)
+        values[MEDIAN_RATIO] = statistics.median(ratios)
     return values
+
+
+def by_step(window: Window, values: Mapping[str, float]) -> dict[int, dict[str, float]]:
+    """A window's points under the steps at which they were measured, in order. The window's end is always there."""
+    end = int(window.steps[-1]) if len(window.steps) else window.step
+    measured = np.flatnonzero(np.isfinite(window.update_ratios) & np.isfinite(window.update_steps))
+    steps = window.update_steps[measured].astype(int).tolist()
+    step_of = {MEDIAN_RATIO: statistics.median_low(steps)} if steps else {}
+    if any(tag.startswith(_RATIO) for tag in values):
+        step_of |= {_RATIO + window.parameters.names[at]: step for at, step in zip(measured, steps, strict=True)}
+    points: dict[int, dict[str, float]] = {end: {}}
+    for tag, value in values.items():
+        points.setdefault(step_of.get(tag, end), {})[tag] = value
+    return dict(sorted(points.items()))
 
 
 class Curves:
@@ -54,7 +70,7 @@ class Curves:
             if not norms[index] < 0:
                 values[f"{PREFIX}/grad_norm/{name}"] = norms[index]
             if math.isfinite(ratios[index]):
-                values[f"{PREFIX}/update_ratio/{name}"] = ratios[index]
+                values[_RATIO + name] = ratios[index]
         return values
 
     def probe_points(self, probes: Sequence[ProbeResult]) -> dict[str, float]:

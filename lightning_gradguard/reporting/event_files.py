@@ -11,6 +11,7 @@ from tensorboard.compat.proto.types_pb2 import DT_STRING, DT_UINT8
 from lightning_gradguard.dashboard import records
 from lightning_gradguard.evidence.histograms import Histogram
 from lightning_gradguard.evidence.window import Window
+from lightning_gradguard.reporting.curves import by_step
 from lightning_gradguard.reporting.document import document
 from lightning_gradguard.reporting.heat_map import HeatMap
 from lightning_gradguard.reporting.loggers import AnyLogger, local_path
@@ -30,8 +31,10 @@ class TensorBoard(AnyLogger):
         self._write(step, self._curves(values), {})
 
     def window(self, window: Window, values: Mapping[str, float]) -> None:
-        step = int(window.steps[-1]) if len(window.steps) else window.step
-        self._write(step, self._curves(values), self._map.add(window))
+        *earlier, (last, points) = by_step(window, values).items()
+        for step, ratios in earlier:
+            self._write(step, self._curves(ratios), {}, flush=False)
+        self._write(last, self._curves(points), self._map.add(window))
 
     def histograms(self, step: int, histograms: Sequence[Histogram]) -> None:
         summary = Summary()
@@ -59,7 +62,7 @@ class TensorBoard(AnyLogger):
             summary.value.add(tag=self._prefixed(tag), simple_value=scalar)
         return summary
 
-    def _write(self, step: int, summary: Any, tab_records: Mapping[str, bytes]) -> None:
+    def _write(self, step: int, summary: Any, tab_records: Mapping[str, bytes], flush: bool = True) -> None:
         """The tab's records keep their tags and the Trainer's steps, whatever prefix and axis the user has."""
         experiment, position = self._logger.experiment, self._position(step)
         self._tab.update(tab_records)
@@ -73,7 +76,8 @@ class TensorBoard(AnyLogger):
             elif tab_records:
                 writer.add_summary(_tab_summary(tab_records), step)
             writer.add_summary(summary, position)
-            experiment.flush()
+            if flush:
+                experiment.flush()
         except Exception:
             # The writer would raise our error again, inside Lightning. Without it, the next write opens a new one.
             experiment.file_writer = experiment.all_writers = None

@@ -6,48 +6,58 @@ import time
 
 import numpy as np
 
-from lightning_gradguard.dashboard import cells, records
+from lightning_gradguard.dashboard import cells, records, series
 from lightning_gradguard.evidence.numerics import FROZEN
 from lightning_gradguard.evidence.window import Window
-
-_COLUMNS = records.PAGES * records.PAGE_COLUMNS
+from lightning_gradguard.reporting.map_curves import MapCurves, points_in
 
 
 class HeatMap:
     def __init__(self) -> None:
         self._began = time.time_ns()
         self._names: list[str] = []
-        self._cells = np.zeros((_COLUMNS, len(cells.MEASURES), 0), np.uint8)
+        self._cells = np.zeros((records.COLUMNS, len(cells.MEASURES), 0), np.uint8)
+        self._curves = MapCurves()
         self._first: int | None = None
         self._width = 1
         self._revision = 0
 
     def add(self, window: Window) -> dict[str, bytes]:
         """Take in a window, and return the records that it changed, by tag."""
-        if not window.norms.size:
+        points = points_in(window)
+        steps = np.concatenate([window.steps, *(each[:, series.FIRST] for each in points.values())])
+        if not steps.size or not len(window.parameters):
             return {}
-        if self._first is None:
-            self._first = int(window.steps[0])
-        first, last, revision = self._first, int(window.steps[-1]), self._revision
+        earliest, last, revision = int(steps.min()), int(steps.max()), self._revision
+        first = self._first = earliest if self._first is None else self._first
         self._make_room(list(window.parameters.names), last - first)
-        columns, fresh = self._summarise(window, (window.steps - first) // self._width)
-        self._cells[columns] = np.maximum(self._cells[columns], fresh)
+        self._curves.add(points, first, self._width)
+        if window.norms.size:
+            columns, fresh = self._summarise(window, (window.steps - first) // self._width)
+            self._cells[columns] = np.maximum(self._cells[columns], fresh)
 
-        stamp = {"began": self._began, "revision": self._revision}
-        changed, begin, end = {}, int(columns[0]), int(columns[-1]) + 1
+        stamp, size = {"began": self._began, "revision": self._revision}, records.page_columns(len(self._names))
+        changed, begin, end = {}, (earliest - first) // self._width, (last - first) // self._width + 1
         if self._revision != revision:
-            layout = {**stamp, "first": first, "width": self._width, "names": self._names}
+            layout = {**stamp, "first": first, "width": self._width, "page": size, "names": self._names}
             changed, begin = {records.layout_tag(first): records.pack(layout)}, 0
-        for page in range(begin // records.PAGE_COLUMNS, (end - 1) // records.PAGE_COLUMNS + 1):
-            body = self._cells[page * records.PAGE_COLUMNS : min(end, (page + 1) * records.PAGE_COLUMNS)]
-            changed[records.page_tag(first, page)] = records.pack({**stamp, "last": last}, body.tobytes())
+        for page in range(begin // size, (end - 1) // size + 1):
+            span = page * size, min(end, (page + 1) * size)
+            changed[records.page_tag(first, page)] = self._page({**stamp, "last": last}, first, *span)
         return changed
+
+    def _page(self, header: dict[str, int], first: int, begin: int, end: int) -> bytes:
+        """The record of the columns from ``begin`` up to ``end``."""
+        curves = self._curves.between(first + begin * self._width, first + end * self._width)
+        contents = {"columns": end - begin, "curves": {name: len(points) for name, points in curves.items()}}
+        arrays = [self._cells[begin:end], *(points.astype(series.STORED) for points in curves.values())]
+        return records.pack({**header, **contents}, b"".join(array.tobytes() for array in arrays))
 
     def _make_room(self, names: list[str], steps: int) -> None:
         if names != self._names:
             self._cells, self._names = cells.realigned(self._cells, self._names, names), names
             self._revision += 1
-        while steps // self._width >= _COLUMNS:
+        while steps // self._width >= records.COLUMNS:
             pairs = np.maximum(self._cells[0::2], self._cells[1::2])
             self._cells, self._width = np.concatenate([pairs, np.zeros_like(pairs)]), 2 * self._width
             self._revision += 1
@@ -72,4 +82,4 @@ class HeatMap:
         update[:] = np.where(np.isfinite(ratios), cells.encode(ratios), cells.UNMEASURED)
         explained = (update <= cells.ZERO) & ((gradient < cells.ZERO) | (gradient == cells.NOT_FINITE))
         np.copyto(update, gradient, where=explained)
-        return columns, cells.grouped(fresh)
+        return columns, fresh

@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from lightning_gradguard.evidence.window import Window
+from lightning_gradguard.reporting.curves import by_step
 from lightning_gradguard.reporting.document import FILE_NAME, as_json
 from lightning_gradguard.reporting.report import Report, Writer
 from lightning_gradguard.reporting.terminal import full_text
@@ -76,6 +78,11 @@ class MLflow(AnyLogger):
 
     def folder(self) -> None:
         return None
+
+    def window(self, window: Window, values: Mapping[str, float]) -> None:
+        for step, points in by_step(window, values).items():
+            self._step = step  # MLflow takes steps in any order
+            self.scalars(step, points)
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         # Lightning warns about any other character, and MLflow rejects longer names.

@@ -8,7 +8,9 @@ from contextlib import suppress
 from typing import Any
 
 from lightning_gradguard.evidence.histograms import Histogram
+from lightning_gradguard.evidence.window import Window
 from lightning_gradguard.findings import Finding
+from lightning_gradguard.reporting.curves import MEDIAN_RATIO, by_step
 from lightning_gradguard.reporting.loggers import AnyLogger, LoggerWriter
 from lightning_gradguard.reporting.report import PREFIX, Report
 
@@ -52,6 +54,10 @@ class WeightsAndBiases(_OpenRow, AnyLogger):
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         self._log(step, values)
 
+    def window(self, window: Window, values: Mapping[str, float]) -> None:
+        for step, points in by_step(window, values).items():
+            self._log(step, points)
+
     def histograms(self, step: int, histograms: Sequence[Histogram]) -> None:
         make = self._wandb.Histogram
         values = {
@@ -77,4 +83,4 @@ class FindingsTable(_OpenRow):
 def _axis_of(tag: str) -> str:
     """One row holds values of different steps, so each kind of curve that has its own rhythm has its own axis."""
     _, kind, *name = tag.split("/")
-    return f"{PREFIX}/step_of_{kind}" if name else f"{PREFIX}/step"
+    return f"{PREFIX}/step_of_{kind}" if name or tag == MEDIAN_RATIO else f"{PREFIX}/step"

@@ -7,7 +7,8 @@ const VERDICTS = ["failed", "inconclusive", "passed"];
 const MAX_FROZEN = 12;
 
 export function checksCard(report) {
-  if (!report?.checks.length) return null;
+  const checks = report?.checks.filter(({ outcome }) => outcome !== "not applicable");
+  if (!checks?.length) return null;
   const frozen = report.frozen.slice(0, MAX_FROZEN).map((name) => `\`${name}\``);
   if (report.frozen.length > MAX_FROZEN) frozen.push(`and ${number(report.frozen.length - MAX_FROZEN)} more`);
   // Reports of 0.1.0 list only what is frozen.
@@ -19,7 +20,7 @@ export function checksCard(report) {
   return card(
     "Checks",
     report.final ? "" : `as of step ${number(report.step)}`,
-    report.checks.map((status) => row(status.check, status.outcome, status.detail, tone(status))),
+    checks.map((status) => row(status.check, status.check, status.outcome, status.detail, tone(status))),
     remarks.map((text) => element("p", { class: "faint" }, prose(text))),
   );
 }
@@ -28,7 +29,7 @@ export function probesCard(report) {
   if (!report?.probes.length) return null;
   const probes = [...report.probes].sort((a, b) => VERDICTS.indexOf(a.verdict) - VERDICTS.indexOf(b.verdict));
   const rows = probes.map(({ subject, verdict, reason }) =>
-    row(element("code", {}, subject), verdict, reason, TONES[verdict]),
+    row(subject, element("code", {}, subject), verdict, reason, TONES[verdict]),
   );
   return card("Probes", "backward against finite differences", rows);
 }
@@ -43,10 +44,10 @@ function card(title, aside, rows, ...rest) {
   );
 }
 
-function row(name, outcome, detail, tone) {
+function row(key, name, outcome, detail, tone) {
   return element(
     "tr",
-    {},
+    { "data-key": key },
     element("th", { scope: "row" }, name),
     element("td", { class: "outcome" }, element("span", { class: `dot ${tone ?? ""}` }), outcome),
     element("td", { class: "faint" }, prose(detail)),

@@ -1,19 +1,25 @@
 // Builds elements. Strings always become text nodes, so nothing from a user's code is ever parsed as markup.
 
-export function element(tag, attributes = {}, ...children) {
-  const node = document.createElement(tag);
+export const element = (tag, attributes, ...children) => build(document.createElement(tag), attributes, children);
+
+export const shape = (tag, attributes, ...children) =>
+  build(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+function build(node, attributes = {}, children) {
   for (const [name, value] of Object.entries(attributes)) {
-    if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
+    if (name.startsWith("on")) node[name] = value;
     else node.setAttribute(name, value);
   }
-  fill(node, ...children);
+  node.append(...nodes(children));
   return node;
 }
 
-/** Replaces the children. Lists are flattened; false, null and empty strings are left out. */
-export function fill(node, ...children) {
-  node.replaceChildren(...children.flat(Infinity).filter(Boolean));
-}
+/** Lists are flattened; false, null and empty strings are left out. */
+export const nodes = (children) =>
+  children
+    .flat(Infinity)
+    .filter(Boolean)
+    .map((child) => (child instanceof Node ? child : new Text(child)));
 
 /** Sets the `names` in a sentence as code. */
 export function prose(text) {
@@ -22,3 +28,4 @@ export function prose(text) {
 
 export const number = (value) => value.toLocaleString("en-US");
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const stepsText = (from, to) => (to > from ? `steps ${number(from)}–${number(to)}` : `step ${number(from)}`);

@@ -1,59 +1,74 @@
-// The list of findings, worst first. One of them is selected, and the heat map highlights its layers.
+// The list of findings, worst first. One of them is selected, and the heat map highlights it.
 
-import { element, fill, number, prose } from "./dom.js";
+import { element, number, prose } from "./dom.js";
+import { update } from "./update.js";
 
-const identity = (finding) => JSON.stringify([finding.code, finding.step, finding.location, finding.subjects[0]]);
+const ACTIONS = { layers: "Highlight layers", onset: "Show on curves" };
+const NONE = "Findings appear here, each with its line and a fix.";
+
+/** The others are about GradGuard itself. */
+export const aboutTraining = (finding) => !finding.code.startsWith("check-");
 
 export class Findings {
   node = element("section", { class: "findings", "aria-label": "Findings" });
-  #onSelect;
+  #map;
   #run;
-  #shown;
-  #cards = new Map();
-  #choice; // undefined until the reader chooses; null if they chose none
+  #report;
+  #choice; // the finding as it was when the reader chose it
 
-  constructor(onSelect) {
-    this.#onSelect = onSelect;
+  constructor(map) {
+    this.#map = map;
   }
 
   show(run, report) {
-    // Rebuilding would take away the reader's text selection.
-    const shown = JSON.stringify([run, report?.findings]);
-    if (shown === this.#shown) return;
     if (run !== this.#run) this.#choice = undefined;
-    [this.#run, this.#shown] = [run, shown];
-    this.#cards = new Map((report?.findings ?? []).map((finding) => [finding, this.#card(finding)]));
-    const none = report && element("p", { class: "card faint" }, "Findings appear here, each with its line and a fix.");
-    fill(this.node, this.#cards.size ? [...this.#cards.values()] : none);
-    this.#mark();
+    [this.#run, this.#report] = [run, report];
+    this.#draw();
   }
 
-  #selected() {
-    const findings = [...this.#cards.keys()];
-    if (this.#choice !== undefined) return findings.find((finding) => identity(finding) === this.#choice);
-    return findings.find((f) => f.subjects.length && f.severity !== "info" && f.resolved_step === null);
+  /** Selects a finding, and brings its card into view. */
+  reveal(finding) {
+    this.#choose(finding);
+    this.node.querySelector(".selected").scrollIntoView({ block: "nearest" });
   }
 
-  #mark() {
-    const selected = this.#selected();
-    for (const [finding, card] of this.#cards) {
-      card.querySelector("button")?.setAttribute("aria-pressed", finding === selected);
-    }
-    this.#onSelect(selected);
+  #choose(finding) {
+    this.#choice = finding;
+    this.#draw();
   }
 
-  #toggle(finding) {
-    this.#choice = finding === this.#selected() ? null : identity(finding);
-    this.#mark();
+  #draw() {
+    const findings = this.#report?.findings ?? [];
+    const selected = this.#selected(findings);
+    const none = this.#report && element("p", { class: "card faint" }, NONE);
+    update(this.node, findings.length ? findings.map((finding) => this.#card(finding, finding === selected)) : none);
+    this.#map.highlight(selected);
   }
 
-  #card(finding) {
+  /** A finding can gain a line, subjects or a later step, so the choice is the one most like it. */
+  #selected(findings) {
+    const likeness = (finding) =>
+      ["step", "location", "subjects", "message"].filter(
+        (field) => JSON.stringify(finding[field]) === JSON.stringify(this.#choice[field]),
+      ).length;
+    const candidates = findings.filter(({ code }) => code === this.#choice?.code);
+    const [chosen] = candidates.sort((a, b) => likeness(b) - likeness(a));
+    const isAlert = (finding) => finding.severity !== "info" && finding.resolved_step === null;
+    return chosen ?? findings.find((finding) => isAlert(finding) && this.#map.shows(finding) === "layers");
+  }
+
+  #card(finding, selected) {
     const resolved = finding.resolved_step !== null;
     const notes = finding.notes.map((note) => remark("note", note));
-    const aboutLayers = finding.subjects.length > 0 && !finding.code.startsWith("check-");
+    const action = ACTIONS[this.#map.shows(finding)];
+    const onclick = () => {
+      this.#choose(finding);
+      this.#map.reveal();
+    };
+    const classes = ["card", "finding", finding.severity, resolved && "resolved", selected && "selected"];
     return element(
       "article",
-      { class: `card finding ${finding.severity}${resolved ? " resolved" : ""}` },
+      { class: classes.filter(Boolean).join(" "), "data-key": JSON.stringify([finding.code, finding.subjects[0]]) },
       element(
         "div",
         { class: "bar" },
@@ -61,7 +76,7 @@ export class Findings {
         element("span", { class: "kind" }, finding.code),
         element("span", { class: "faint" }, `step ${number(finding.step)}`),
         resolved && element("span", { class: "badge good" }, `resolved at step ${number(finding.resolved_step)}`),
-        aboutLayers && element("button", { class: "last", onclick: () => this.#toggle(finding) }, "Highlight layers"),
+        action && element("button", { class: "last", onclick }, action),
       ),
       element("h3", {}, prose(finding.message)),
       finding.location && excerpt(finding.location, finding.label),

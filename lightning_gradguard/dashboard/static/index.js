@@ -1,22 +1,32 @@
 // Lays out the page and connects its parts.
 
 import { checksCard, probesCard } from "./checks.js";
-import { element, fill, prose } from "./dom.js";
+import { recalledRun, rememberRun } from "./choice.js";
+import { element, prose } from "./dom.js";
 import { Feed } from "./feed.js";
 import { Findings } from "./findings.js";
 import { Header } from "./header.js";
 import { HeatMap } from "./heat_map.js";
+import { Overview } from "./overview.js";
 import { followTheme } from "./theme.js";
+import { update } from "./update.js";
+
+const MISSING = "Its folder is gone, or TensorBoard has not read it yet. It appears here when it is back.";
 
 export async function render() {
   await loadStyles();
-  const header = new Header((run) => feed.follow(run));
-  const map = new HeatMap();
-  const findings = new Findings((finding) => map.highlight(finding?.subjects ?? []));
+  const choose = (run) => {
+    rememberRun(run);
+    feed.follow(run);
+  };
+  const [header, overview] = [new Header(choose), new Overview(choose)];
+  const map = new HeatMap((finding) => findings.reveal(finding));
+  const findings = new Findings(map);
   const [problems, checks, probes] = [element("div"), element("div"), element("div")];
   const page = element(
     "main",
     { hidden: "" },
+    overview.node,
     header.node,
     problems,
     element(
@@ -36,24 +46,28 @@ export async function render() {
   const offline = element("p", { class: "problem", hidden: "" }, "TensorBoard gives no answer. Trying again.");
   document.body.append(offline, page, empty);
 
-  const feed = new Feed({
-    connected: (connected) => (offline.hidden = connected),
-    runs(names, chosen) {
-      page.hidden = names.length === 0;
-      empty.hidden = names.length > 0;
-      header.showRuns(names, chosen);
-    },
-    changed(state) {
-      fill(problems, state.problems.map((text) => element("p", { class: "problem" }, text)));
-      header.show(state.report, state.map);
-      map.show(state.map);
-      findings.show(state.run, state.report);
-      fill(checks, checksCard(state.report));
-      fill(probes, probesCard(state.report));
-    },
+  let shown;
+  const feed = new Feed((state) => {
+    const { runs, run, contents, missing } = state;
+    offline.hidden = state.connected;
+    if (runs === null) return;
+    empty.hidden = runs.length > 0;
+    page.hidden = run === "";
+    overview.show(state);
+    header.show(state);
+    const texts = missing ? [MISSING] : (contents?.problems ?? []);
+    update(problems, texts.map((text) => element("p", { class: "problem" }, text)));
+    if (contents === shown) return;
+    shown = contents;
+    map.load(run, contents?.map, contents?.report?.findings ?? []);
+    findings.show(run, contents?.report);
+    update(checks, checksCard(contents?.report));
+    update(probes, probesCard(contents?.report));
   });
   followTheme(() => map.draw());
-  feed.follow();
+  // An address that differs only after the `#` does not load the page again.
+  window.parent.addEventListener("hashchange", () => recalledRun() && feed.follow(recalledRun()));
+  feed.follow(recalledRun());
 }
 
 /** The heat map takes its colours from the style sheet, so it has to wait for it. */

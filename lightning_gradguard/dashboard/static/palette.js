@@ -16,7 +16,8 @@ export const STATES = new Map([
 const exponent = (code) => LOWEST_EXPONENT + (code - SMALLEST) / CODES_PER_DECADE;
 
 /** Of several rows that share a line of pixels, the one of most concern is drawn. */
-export const concern = (code) => (code === NOT_FINITE ? 258 : code === NO_GRADIENT ? 257 : code === ZERO ? 256 : code);
+export const CONCERN = Uint16Array.from({ length: 256 }, (_, code) => code);
+[CONCERN[ZERO], CONCERN[NO_GRADIENT], CONCERN[NOT_FINITE]] = [256, 257, 258];
 
 export function describe(code) {
   if (code === UNMEASURED) return "not measured";
@@ -37,7 +38,7 @@ export function decades(cells) {
 }
 
 /** A fill style for each code. States have textures as well as colours, for readers who cannot tell those apart. */
-export function fills(context, range) {
+export function fills(context, range, thin = false) {
   const style = getComputedStyle(document.documentElement);
   const colour = (name) => style.getPropertyValue(`--${name}`).trim();
   const stops = colour("scale").split(/,\s*/);
@@ -46,7 +47,9 @@ export function fills(context, range) {
   table[UNMEASURED] = "transparent";
   table[FROZEN] = colour("frozen");
   table[NOT_FINITE] = colour("not-finite");
-  table[ZERO] = texture(context, colour("zero"), colour("zero-ink"), (x, y) => x % 4 === 1 && y % 4 === 1);
+  // A thin line could fall between two rows of dots, and look frozen.
+  const isDot = thin ? (x) => x % 4 < 2 : (x, y) => x % 4 === 1 && y % 4 === 1;
+  table[ZERO] = texture(context, colour("zero"), colour("zero-ink"), isDot);
   table[NO_GRADIENT] = texture(context, colour("missing"), colour("missing-ink"), (x, y) => (x + y) % TILE < 2);
   return table;
 }
