@@ -1,16 +1,16 @@
 """Real runs, served by TensorBoard and shown in Chromium."""
 
+import json
 import math
-import os
 from pathlib import Path
 from shutil import copytree
 
 import lightning as L
 import pytest
 import torch
-from dashboard.viewing import CHROMIUM, PATIENCE, chromium, open_tab, tensorboard
-from kit import Classifier, ForgottenEncoder, fit, only
-from lightning.pytorch.loggers import TensorBoardLogger
+from dashboard.using import choose, point_at, set_theme, train
+from dashboard.viewing import open_tab, tensorboard
+from kit import Classifier, only
 from playwright.sync_api import expect
 from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_TENSOR, Summary
 from tensorboard.compat.proto.types_pb2 import DT_UINT8
@@ -19,9 +19,6 @@ from torch.utils.tensorboard import SummaryWriter
 
 from lightning_gradguard import Check, GradCheck, GradGuard, Location, NonFinite, Recovery, Symptom
 from lightning_gradguard.dashboard import records
-
-pytestmark = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium on the PATH")
-expect.set_options(timeout=PATIENCE * 500)
 
 MARKUP = "<b>bold</b> &amp; 层😀"
 ROWS = ["small", "zero", "nan", "frozen", MARKUP, "encoder.0.weight", "encoder.0.bias", "head.weight", "head.bias"]
@@ -57,47 +54,23 @@ class Passing(Check):
             yield Recovery("odd")
 
 
-def train(logs, run, model, callback, steps):
-    fit(model, callback, steps=steps, logger=TensorBoardLogger(logs, name="", version=run))
-    return callback
+def write(folder, tab_records):
+    with SummaryWriter(folder) as writer:
+        summary = Summary()
+        for tag, record in tab_records.items():
+            tensor = {"dtype": DT_UINT8, "tensor_content": record, "tensor_shape": {"dim": [{"size": len(record)}]}}
+            metadata = {"plugin_data": {"plugin_name": records.PLUGIN}, "data_class": DATA_CLASS_TENSOR}
+            summary.value.add(tag=tag, tensor=tensor, metadata=metadata)
+        writer.file_writer.add_summary(summary, 0)
 
 
 @pytest.fixture(scope="module")
-def browser():
-    assert CHROMIUM, "there is no Chromium on the PATH"
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser):
-    """Its console must stay clean, apart from what TensorBoard's own page says."""
-    complaints = []
-
-    def note(message):
-        if "gradguard" in message.location["url"]:
-            complaints.append(message.text)
-
-    page = browser.new_page(viewport={"width": 1400, "height": 1000})
-    page.on("console", note)
-    page.on("pageerror", lambda error: complaints.append(str(error)))
-    yield page
-    page.close()
-    assert complaints == []
-
-
-@pytest.fixture(scope="module")
-def logs(tmp_path_factory):
+def logs(browser, tmp_path_factory):
     logs = tmp_path_factory.mktemp("logs")
     L.seed_everything(0, verbose=False)
     quiet = {"non_finite": False, "stale_weights": False, "gradient_scale": False, "uncleared_gradients": False}
     guard = GradGuard(**quiet, gradcheck=GradCheck(modules="head"), extra_checks=[Passing()])
     train(logs, "faulty", Faulty(), guard, steps=530)
-
-    large = Classifier()
-    large.unused = nn.Parameter(torch.ones(1))
-    large.encoder.extend(nn.LayerNorm(16) for _ in range(1000))
-    train(logs, "large", large, Passing(), steps=2)
 
     class Crashing(Classifier):
         def on_train_end(self):
@@ -110,18 +83,11 @@ def logs(tmp_path_factory):
     copytree(Path(__file__).parent / "format_1", logs / "format_1")
     with SummaryWriter(logs / "foreign") as writer:
         writer.add_scalar("loss", 1.0, 0)
-    with SummaryWriter(logs / "unreadable") as writer:
-        summary = Summary()
-        for tag, record in {records.REPORT_TAG: records.pack({"format": 99}), records.layout_tag(0): b"?"}.items():
-            tensor = {"dtype": DT_UINT8, "tensor_content": record, "tensor_shape": {"dim": [{"size": len(record)}]}}
-            metadata = {"plugin_data": {"plugin_name": records.PLUGIN}, "data_class": DATA_CLASS_TENSOR}
-            summary.value.add(tag=tag, tensor=tensor, metadata=metadata)
-        writer.file_writer.add_summary(summary, 0)
+    write(logs / "unreadable", {records.REPORT_TAG: records.pack({"format": 99}), records.layout_tag(0): b"?"})
+    report = json.loads((logs / "finished/gradguard.json").read_text())
+    report["checks"].append({"check": "Evaluation", "outcome": "not applicable", "detail": ""})
+    write(logs / "inapplicable", {records.REPORT_TAG: records.pack({"report": report})})
     return logs, guard
-
-
-def choose(tab, run):
-    tab.get_by_label("Run", exact=True).select_option(run)
 
 
 def colours(tab):
@@ -131,13 +97,6 @@ def colours(tab):
         return [...new Set(new Uint32Array(canvas.getContext("2d").getImageData(100, y, 8, 8).data.buffer))];
     })"""
     return dict(zip(ROWS, map(frozenset, tab.get_by_role("img").evaluate(script, len(ROWS))), strict=True))
-
-
-def point_at(tab, name, share):
-    box = tab.get_by_role("img").bounding_box()
-    position = {"x": 1 + share * (box["width"] - 2), "y": (ROWS.index(name) + 0.5) * box["height"] / len(ROWS)}
-    tab.get_by_role("img").hover(position=position)
-    return tab.get_by_role("tooltip")
 
 
 def check_findings(tab, guard):
@@ -153,6 +112,8 @@ def check_findings(tab, guard):
     expect(tab.get_by_label("Checks").get_by_role("row", name="MissingGradients")).to_contain_text("no-gradient")
 
     expect(tab.locator(".name.marked")).to_have_text(["encoder.0.weight", "encoder.0.bias"])
+    first.get_by_role("button").click()
+    expect(tab.locator(".name.marked")).to_have_text(["encoder.0.weight", "encoder.0.bias"])
     last.get_by_role("button").click()
     expect(tab.locator(".name.marked")).to_have_text([MARKUP])
 
@@ -161,33 +122,25 @@ def check_heat_map(page, tab):
     expect(tab.locator(".name")).to_have_text(ROWS)
     states = {"small": "1.0e-9", "zero": "zero", "nan": "NaN", "frozen": "frozen", "encoder.0.bias": "no gradient"}
     for name, state in states.items():
-        expect(point_at(tab, name, 0.5).locator("strong")).to_contain_text(state)
-    expect(point_at(tab, "small", 0)).to_contain_text("steps 0\N{EN DASH}3")
-    expect(point_at(tab, "small", 1)).to_contain_text("529")
+        expect(point_at(page, tab, name, 0.5).locator("strong")).to_contain_text(state)
+    expect(point_at(page, tab, "small", 0)).to_contain_text("steps 0\N{EN DASH}3")
+    expect(point_at(page, tab, "small", 1)).to_contain_text("529")
 
     light = colours(tab)
-    page.get_by_label("light or dark theme").click()
-    page.get_by_role("menuitem", name="Dark").click()
-    expect(tab.locator("html")).to_have_attribute("data-theme", "dark")
+    set_theme(page, tab, "dark")
     dark = colours(tab)
     for seen in (light, dark):
         assert sum(len(seen[name]) for name in states) == len(frozenset().union(*(seen[name] for name in states)))
     assert light["small"] != dark["small"]
 
-    tab.get_by_role("button", name="Update ratio").click()
-    expect(point_at(tab, "small", 0.5).locator("strong")).to_have_text("zero")
+    # By keyboard, so that the map changes under a pointer that rests.
+    tip = point_at(page, tab, "small", 0.5).locator("strong")
+    expect(tip).to_contain_text("1.0e-9")
+    tab.get_by_role("button", name="Update ratio").press("Enter")
+    expect(tip).to_have_text("zero")
 
 
 def check_other_runs(tab):
-    choose(tab, "large")
-    expect(tab.get_by_role("region", name="Layers")).to_contain_text("2,005 parameters are grouped, 2 to a row")
-    tab.get_by_role("button", name="Gradient size").click()
-    tab.get_by_role("img").hover(position={"x": 5, "y": 1})
-    expect(tab.get_by_role("tooltip")).to_contain_text("no gradient")
-    tab.get_by_label("Filter").fill("encoder.777.w")
-    expect(tab.locator(".name")).to_have_count(1)
-    tab.get_by_label("Filter").fill("")
-
     for run, verdict, tone in [("crashed", "The run crashed", "error"), ("finished", "No errors or warnings", "good")]:
         choose(tab, run)
         expect(tab.locator(".verdict h1")).to_have_text(verdict)
@@ -197,10 +150,16 @@ def check_other_runs(tab):
     expect(tab.locator("header")).to_contain_text("ended at step")
     expect(tab.locator("pre")).to_have_text("return self.head(self.encoder(x).detach())")
     expect(tab.locator(".name")).to_have_text(ROWS[-4:])
+    expect(tab.locator(".flag")).to_have_text(["no-gradient"])
+    expect(tab.locator(".chart:visible")).to_have_count(0)
+    expect(tab.get_by_label("Overview").get_by_role("row", name="format_1")).to_contain_text("get no gradient")
+
+    choose(tab, "inapplicable")
+    expect(tab.get_by_label("Checks").locator("th")).to_have_text(["NonFinite"])
 
     choose(tab, "unreadable")
     expect(tab.locator("main .problem")).to_contain_text(["it has format 99", "its data is damaged"])
-    runs = ["crashed", "faulty", "finished", "format_1", "large", "unreadable"]
+    runs = ["crashed", "faulty", "finished", "format_1", "inapplicable", "unreadable"]
     assert sorted(tab.locator("option").all_inner_texts()) == runs
 
 
@@ -214,19 +173,4 @@ def test_the_tab_shows_findings_heat_map_probes_and_checks(page, logs, options):
         check_findings(tab, guard)
         check_heat_map(page, tab)
         check_other_runs(tab)
-        page.goto("about:blank")
-
-
-def test_the_tab_starts_empty_and_follows_training(page, tmp_path):
-    class Watched(ForgottenEncoder):
-        def on_train_batch_start(self, batch, batch_idx):
-            if self.global_step == 1:
-                expect(tab.locator("header")).to_contain_text("No errors or warnings so far")
-
-    with tensorboard(tmp_path) as address:
-        tab = open_tab(page, address)
-        expect(tab.get_by_text("No GradGuard data")).to_be_visible()
-        train(tmp_path, "live", Watched(), GradGuard(), steps=60)
-        expect(tab.get_by_role("article")).to_contain_text("stale-weights")
-        expect(tab.get_by_text("No GradGuard data")).to_be_hidden()
         page.goto("about:blank")

@@ -55,3 +55,10 @@ def open_tab(page, address):
     page.set_default_timeout(PATIENCE * 1000)
     page.goto(f"{address}#gradguard")
     return page.frame_locator("iframe[src*=gradguard]")
+
+
+def open_alone(page, address, fragment=""):
+    """The tab without TensorBoard's own page around it, which takes seconds to load."""
+    page.set_default_timeout(PATIENCE * 1000)
+    page.goto(f"{address}data/plugin_entry.html?name=gradguard{fragment}")
+    return page

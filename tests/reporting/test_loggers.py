@@ -62,6 +62,19 @@ def test_update_ratios_are_those_of_a_step_that_shrinks_the_weights_by_a_known_s
         assert values == pytest.approx([0.01] * len(values), rel=1e-3)
 
 
+def test_update_ratios_lie_at_the_step_where_they_were_measured():
+    class Model(Classifier):
+        def loss(self, batch):
+            self.optimizers().param_groups[0]["lr"] = 1e-4 * (self.global_step + 1)
+            return sum(parameter.square().sum() for parameter in self.parameters()) / 2
+
+    run = logged(optimized_by(torch.optim.SGD, Model), GradGuard())
+    for tag in ["median_update_ratio", "update_ratio/head.weight"]:
+        points = curve(run, f"gradguard/{tag}")
+        assert max(points) >= 30
+        assert points == pytest.approx({step: 1e-4 * (step + 1) for step in points}, rel=5e-3)
+
+
 def test_probe_results_are_a_curve_and_part_of_the_report():
     run = logged(Classifier(), GradGuard(gradcheck=GradCheck(modules="head")), steps=25)
     assert set(curve(run, "gradguard/probe/head").values()) == {1}

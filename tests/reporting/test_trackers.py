@@ -126,6 +126,7 @@ def test_wandb_values_follow_the_prefix_and_a_logged_step_and_each_keeps_its_own
     assert not [name for row in rows for name in row if name.startswith("gradguard")]
     assert rows[0]["fold-gradguard/step"] == rows[0]["trainer/global_step"] == 7 + 16 * 29
     assert rows[0]["fold-gradguard/step_of_gradients"] < rows[0]["fold-gradguard/step"]
+    assert rows[0]["fold-gradguard/step_of_median_update_ratio"] == 7 + 16 * 20
     assert {"fold-gradguard/gradients/head.weight:values", "fold-gradguard/findings:path"} <= set(rows[0])
 
 
@@ -154,6 +155,8 @@ def test_a_refused_mlflow_artifact_leaves_the_curves_with_their_prefix_and_axis(
     train(lightning.pytorch, logger, guard, axis=lambda step: 16 * step, log_every_n_steps=1000)
     assert [f.subjects for f in guard.findings if f.code == "check-failed"] == [("uploading to MLFlowLogger",)]
     assert logger.experiment.get_metric_history(logger.run_id, "fold-gradguard/errors")[-1].step == 16 * 59
+    ratios = logger.experiment.get_metric_history(logger.run_id, "fold-gradguard/median_update_ratio")
+    assert ratios[-1].step == 16 * 50
 
 
 @pytest.mark.parametrize(("model", "expected"), [(Classifier, 0), (ForgottenEncoder, 1)])
