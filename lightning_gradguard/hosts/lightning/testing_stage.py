@@ -45,11 +45,11 @@ class EvaluationWatch:
         with self._failures.undisturbed():
             evidence = {
                 Model: self._model,
-                Evaluated: self._failures.attempt(_PART, self._reader.take, self._options.trace),
+                Evaluated: self._failures.attempt(_PART, self._reader.take),
             }
             said = [self._failures.attempt(_PART, rule.judge, evidence) or [] for rule in self._rules]
             diagnosis = Diagnosis(IgnoreList(self._options.ignore))
             news = diagnosis.hear([*(each for signals in said for each in signals), *self._failures.notices], 0, False)
             if self._aloud:
-                self._failures.attempt("terminal", Terminal().announce, news)
+                self._failures.attempt("terminal", Terminal(self._options.verbose).announce, news)
         return diagnosis.findings
