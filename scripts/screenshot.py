@@ -1,4 +1,4 @@
-"""Trains the digits example with a bug, and photographs the GradGuard tab."""
+"""Trains the digits example without and with bugs, and photographs the GradGuard tab."""
 
 import argparse
 import io
@@ -23,8 +23,11 @@ def train(bug: str, folder: str) -> None:
 
 def photograph(logs: Path, theme: str) -> bytes:
     with tensorboard(logs) as address, chromium() as browser:
-        page = browser.new_page(viewport={"width": 1200, "height": 756}, device_scale_factor=1.5, color_scheme=theme)
-        open_tab(page, address).get_by_text("ended at step").wait_for()
+        page = browser.new_page(viewport={"width": 1200, "height": 760}, device_scale_factor=1.5, color_scheme=theme)
+        tab = open_tab(page, address)
+        tab.get_by_text("ended at step").nth(3).wait_for()
+        tab.get_by_label("Run", exact=True).select_option("version_2")
+        tab.get_by_role("img").wait_for()
         return page.screenshot(animations="disabled")
 
 
@@ -35,11 +38,11 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=ROOT / "docs/images/tab.png")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        train(arguments.bug, folder)
+        # The last is shown; the others are for the overview.
+        for bug in ("null", "shuffled_labels", arguments.bug):
+            train(bug, folder)
         picture = Image.open(io.BytesIO(photograph(Path(folder, "lightning_logs"), arguments.theme)))
-    picture.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(
-        arguments.output, optimize=True
-    )
+    picture.convert("RGB").save(arguments.output, optimize=True)
 
 
 if __name__ == "__main__":

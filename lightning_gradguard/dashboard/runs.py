@@ -64,7 +64,7 @@ class Runs:
 @lru_cache(maxsize=1024)
 def _standing(record: bytes) -> dict[str, Any] | None:
     try:
-        return standing(records.unpack(record)[0]["report"])
+        return standing(_read_report(record))
     except Exception:  # `describe` says why, and the other runs are still listed
         return None
 
@@ -72,9 +72,16 @@ def _standing(record: bytes) -> dict[str, Any] | None:
 def _report(latest: Mapping[str, bytes]) -> dict[str, Any]:
     if records.REPORT_TAG not in latest:
         return {}
-    report = records.unpack(latest[records.REPORT_TAG])[0]["report"]
+    report = _read_report(latest[records.REPORT_TAG])
+    return {"report": report, "standing": standing(report)}
+
+
+def _read_report(record: bytes) -> dict[str, Any]:
+    """With each finding's onset, and without the checks that cannot apply."""
+    report = records.unpack(record)[0]["report"]
     findings = [{**finding, "onset": onset(finding)} for finding in report["findings"]]
-    return {"report": {**report, "findings": findings}, "standing": standing(report)}
+    checks = [each for each in report["checks"] if each.get("applies", True) and each["outcome"] != "not applicable"]
+    return {**report, "findings": findings, "checks": checks}
 
 
 def _map(latest: Mapping[str, bytes]) -> dict[str, Any]:

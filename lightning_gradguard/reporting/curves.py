@@ -39,7 +39,8 @@ def by_step(window: Window, values: Mapping[str, float]) -> dict[int, dict[str, 
     steps = window.update_steps[measured].astype(int).tolist()
     step_of = {MEDIAN_RATIO: statistics.median_low(steps)} if steps else {}
     if any(tag.startswith(_RATIO) for tag in values):
-        step_of |= {_RATIO + window.parameters.names[at]: step for at, step in zip(measured, steps, strict=True)}
+        names = window.parameters.names
+        step_of |= {_RATIO + names[at]: step for at, step in zip(measured.tolist(), steps, strict=True)}
     points: dict[int, dict[str, float]] = {end: {}}
     for tag, value in values.items():
         points.setdefault(step_of.get(tag, end), {})[tag] = value

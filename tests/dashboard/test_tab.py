@@ -86,6 +86,7 @@ def logs(browser, tmp_path_factory):
     write(logs / "unreadable", {records.REPORT_TAG: records.pack({"format": 99}), records.layout_tag(0): b"?"})
     report = json.loads((logs / "finished/gradguard.json").read_text())
     report["checks"].append({"check": "Evaluation", "outcome": "not applicable", "detail": ""})
+    report["checks"].append({"check": "UnclearedGradients", "outcome": "skipped", "detail": "", "applies": False})
     write(logs / "inapplicable", {records.REPORT_TAG: records.pack({"report": report})})
     return logs, guard
 
@@ -156,6 +157,7 @@ def check_other_runs(tab):
 
     choose(tab, "inapplicable")
     expect(tab.get_by_label("Checks").locator("th")).to_have_text(["NonFinite"])
+    expect(tab.locator(".verdict")).not_to_contain_text("skipped")
 
     choose(tab, "unreadable")
     expect(tab.locator("main .problem")).to_contain_text(["it has format 99", "its data is damaged"])

@@ -7,8 +7,7 @@ const VERDICTS = ["failed", "inconclusive", "passed"];
 const MAX_FROZEN = 12;
 
 export function checksCard(report) {
-  const checks = report?.checks.filter(({ outcome }) => outcome !== "not applicable");
-  if (!checks?.length) return null;
+  if (!report?.checks.length) return null;
   const frozen = report.frozen.slice(0, MAX_FROZEN).map((name) => `\`${name}\``);
   if (report.frozen.length > MAX_FROZEN) frozen.push(`and ${number(report.frozen.length - MAX_FROZEN)} more`);
   // Reports of 0.1.0 list only what is frozen.
@@ -20,7 +19,7 @@ export function checksCard(report) {
   return card(
     "Checks",
     report.final ? "" : `as of step ${number(report.step)}`,
-    checks.map((status) => row(status.check, status.check, status.outcome, status.detail, tone(status))),
+    report.checks.map((status) => row(status.check, status.check, status.outcome, status.detail, tone(status))),
     remarks.map((text) => element("p", { class: "faint" }, prose(text))),
   );
 }

@@ -40,7 +40,8 @@ export async function render() {
     "div",
     { class: "empty", hidden: "" },
     element("h1", {}, "No GradGuard data in these logs"),
-    element("p", {}, prose("Train with `Trainer(callbacks=[GradGuard()])` and a `TensorBoardLogger`.")),
+    element("p", {}, prose("Train with `Trainer(callbacks=[GradGuard()])` and a `TensorBoardLogger`,")),
+    element("p", {}, prose("or inside `with guard.watch(model, log_dir=...)`.")),
     element("p", {}, "This page fills in by itself after the first step."),
   );
   const offline = element("p", { class: "problem", hidden: "" }, "TensorBoard gives no answer. Trying again.");
