@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from dashboard.using import choose, train
+from dashboard.browser.using import choose, train
 from dashboard.viewing import open_alone, tensorboard
 from kit import Classifier, scheduled, with_loss
 from playwright.sync_api import expect

@@ -1,6 +1,6 @@
 """The tab while training goes on, in Chromium."""
 
-from dashboard.using import point_at, train
+from dashboard.browser.using import point_at, train
 from dashboard.viewing import open_alone, tensorboard
 from kit import ForgottenEncoder
 from playwright.sync_api import expect

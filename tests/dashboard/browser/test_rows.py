@@ -5,7 +5,7 @@ from shutil import copytree
 
 import pytest
 import torch
-from dashboard.using import choose, name, point_at, train
+from dashboard.browser.using import choose, name, point_at, train
 from dashboard.viewing import open_alone, tensorboard
 from kit import Classifier
 from playwright.sync_api import expect
@@ -55,7 +55,7 @@ def address(browser, tmp_path_factory):
     train(logs, "deep", Deep(), MissingGradients(), steps=6)
     train(logs, "listed", Listed(), BlamesLast(), steps=2)
     for run in ("old", "old_and_new"):
-        copytree(Path(__file__).parent / "format_1_large", logs / run)
+        copytree(Path(__file__).parents[1] / "format_1_large", logs / run)
     train(logs, "old_and_new", Classifier(), GradientHistograms(), steps=2)
     with tensorboard(logs) as address:
         yield address

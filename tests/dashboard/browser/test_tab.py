@@ -8,7 +8,7 @@ from shutil import copytree
 import lightning as L
 import pytest
 import torch
-from dashboard.using import choose, point_at, set_theme, train
+from dashboard.browser.using import choose, point_at, set_theme, train
 from dashboard.viewing import open_tab, tensorboard
 from kit import Classifier, only
 from playwright.sync_api import expect
@@ -80,7 +80,7 @@ def logs(browser, tmp_path_factory):
         train(logs, "crashed", Crashing(), NonFinite(), steps=2)
     train(logs, "finished", Classifier(), NonFinite(), steps=2)
 
-    copytree(Path(__file__).parent / "format_1", logs / "format_1")
+    copytree(Path(__file__).parents[1] / "format_1", logs / "format_1")
     with SummaryWriter(logs / "foreign") as writer:
         writer.add_scalar("loss", 1.0, 0)
     write(logs / "unreadable", {records.REPORT_TAG: records.pack({"format": 99}), records.layout_tag(0): b"?"})

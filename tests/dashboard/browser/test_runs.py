@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from dashboard.using import choose, train
+from dashboard.browser.using import choose, train
 from dashboard.viewing import open_alone, open_tab, tensorboard
 from kit import Classifier, FlatEncoder, ForgottenEncoder
 from playwright.sync_api import expect
