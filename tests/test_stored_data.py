@@ -74,7 +74,7 @@ def test_a_checkpoint_of_format_1_resumes(capsys):
     assert (finding.subjects, finding.step < 60) == (ENCODER, True)
     assert finding.location.file.endswith("tests/kit.py")
     assert finding.resolved_step is None
-    assert capsys.readouterr().err.count("[stale-weights]") == 1
+    assert capsys.readouterr().err.count("[stale-weights]:") == 1
 
 
 def test_its_findings_stay_open_and_its_counts_go_on(capsys):

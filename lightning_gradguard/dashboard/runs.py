@@ -80,7 +80,7 @@ def _read_report(record: bytes) -> dict[str, Any]:
     """With each finding's onset, and without the checks that cannot apply."""
     report = records.unpack(record)[0]["report"]
     findings = [{**finding, "onset": onset(finding)} for finding in report["findings"]]
-    checks = [each for each in report["checks"] if each.get("applies", True) and each["outcome"] != "not applicable"]
+    checks = [each for each in report["checks"] if each.get("applies", True)]
     return {**report, "findings": findings, "checks": checks}
 
 

@@ -72,8 +72,12 @@ def test_another_name_place_or_form_is_no_loss(kind):
 
 
 def test_a_hook_that_may_save_elsewhere_does_not_pass():
+    class Model(Classifier):
+        def on_save_checkpoint(self, checkpoint):
+            torch.save(checkpoint["state_dict"].pop("head.weight"), "head.pt")
+
     fit(
-        Elsewhere(),
+        Model(),
         check := WeightIntegrity(),
         ModelCheckpoint("saved", every_n_train_steps=5),
         steps=12,

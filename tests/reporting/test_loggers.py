@@ -95,7 +95,7 @@ class Says(Check):
 
 def test_the_last_report_holds_all_findings_and_the_summary():
     report = last_report(logged(ForgottenEncoder(), GradGuard(extra_checks=[Says("the first", "the second")])))
-    for part in ("the first", "the second", "in no optimizer", "found stale-weights", "after 60 batches"):
+    for part in ("the first", "the second", "in no optimizer", "passed: ConstantLoss", "after 60 batches"):
         assert part in report
 
 

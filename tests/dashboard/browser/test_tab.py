@@ -85,7 +85,7 @@ def logs(browser, tmp_path_factory):
         writer.add_scalar("loss", 1.0, 0)
     write(logs / "unreadable", {records.REPORT_TAG: records.pack({"format": 99}), records.layout_tag(0): b"?"})
     report = json.loads((logs / "finished/gradguard.json").read_text())
-    report["checks"].append({"check": "Evaluation", "outcome": "not applicable", "detail": ""})
+    report["checks"].append({"check": "Evaluation", "outcome": "skipped", "detail": "", "applies": False})
     report["checks"].append({"check": "UnclearedGradients", "outcome": "skipped", "detail": "", "applies": False})
     write(logs / "inapplicable", {records.REPORT_TAG: records.pack({"report": report})})
     return logs, guard
