@@ -93,6 +93,7 @@ WORKLOADS = {
     "distilgpt2": Workload(lambda: (Learner(distilgpt2(), 5e-5), texts(2, 64)), opening=10, cycle=100),
     "500-tensors": Workload(lambda: (Learner(Residuals(500)), features()), opening=10, cycle=100),
     "5000-tensors": Workload(lambda: (Learner(Residuals(5000)), features()), opening=10, cycle=100),
+    "10000-tensors": Workload(lambda: (Learner(Residuals(10000)), features()), opening=0, cycle=12),
 }
 ON_A_CPU = list(WORKLOADS)
 # 86 million weights, which keep a GPU busy.

@@ -11,7 +11,7 @@ from typing import Any
 import lightning as L
 import torch
 
-BATCHES = 150
+BATCHES = 200
 QUIET: dict[str, Any] = {
     "accelerator": "cpu",
     "devices": 1,
@@ -25,10 +25,11 @@ VALIDATE_EVERY = 30
 
 
 def with_checkpoints(callbacks: Sequence[Any], package: Any = L.pytorch) -> dict[str, Any]:
-    """Trainer arguments for a run that saves a checkpoint now and then, into a folder that goes with the callback."""
+    """Trainer arguments for a run whose logs and checkpoints go into a folder that goes with the callback."""
     saver = package.callbacks.ModelCheckpoint((folder := tempfile.TemporaryDirectory()).name, every_n_train_steps=50)
     saver.folder = folder
-    return {**QUIET, "enable_checkpointing": True, "callbacks": [*callbacks, saver]}
+    logger = package.loggers.TensorBoardLogger(folder.name)
+    return {**QUIET, "logger": logger, "enable_checkpointing": True, "callbacks": [*callbacks, saver]}
 
 
 @contextlib.contextmanager

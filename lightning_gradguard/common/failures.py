@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import importlib
 import os
 import signal
 import threading
@@ -25,7 +26,9 @@ OWN_ERRORS = (
 )
 """What torch or a mistake of ours raises. Code that runs too often for ``deferred_signals`` catches only these."""
 
-_SIGNALS = signal.valid_signals()
+_SIGNALS = list(map(int, signal.valid_signals()))
+# Without the conversion to an enum, which takes twenty times as long.
+_getsignal = importlib.import_module("_signal").getsignal
 _LIBC = ctypes.CDLL(None) if os.name == "posix" else None
 
 
@@ -37,7 +40,7 @@ def deferred_signals() -> Iterator[None]:
     """
     # Python runs handlers in the main thread alone.
     numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    handlers = {int(number): handler for number in numbers if callable(handler := signal.getsignal(number))}
+    handlers = {int(number): handler for number in numbers if callable(handler := _getsignal(number))}
     with ExitStack() as late, ExitStack() as restore:
 
         def defer(number: int, frame: FrameType | None) -> None:

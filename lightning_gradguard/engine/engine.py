@@ -298,7 +298,7 @@ class Engine:
             self._judge_at_once(explained[0], step=explained[1])
         # Pieces of sharded gradients are counted when the ranks next meet.
         if readers.histograms is not None and not readers.setup.sharded and (samples := readers.histograms.take()):
-            with self._failures.undisturbed():
+            with self._failures.undisturbed(), self._planner.allowance.spending():
                 self._reports.histograms(
                     self._failures.attempt("histograms", merged, samples) or [], readers.histograms
                 )
@@ -368,7 +368,7 @@ class Engine:
             remarks += self._reports.diagnosis.ignore.remarks([names.clean(name) for name in known], codes)
         if self._lost_at is not None:
             remarks.append(f"the weights are not finite since step {self._lost_at}; later steps were not judged")
-        self._reports.summarise(self._planner.step, ending, remarks)
+        self._reports.summarise(self._planner.step, ending, [*remarks, *self.host.remarks()])
 
     def _observe(self, action: Callable[..., None], *arguments: Any) -> None:
         if self._running is not None:

@@ -116,6 +116,9 @@ class Host(Protocol):
 
     def replay(self, beginning: Beginning, recorder: Recorder, passes: int) -> None: ...
 
+    def remarks(self) -> Sequence[str]:
+        """Lines for the summary."""
+
     def reword(self, text: str) -> str:
         """The rules give advice in Lightning's words."""
 

@@ -58,7 +58,7 @@ class Incidents:
         self._told: set[Fate] = set()
         self._ignores, self._told_at, self._replays = ignores, 0, 0
         self._kinds: set[tuple[str, ...]] = set()
-        self._crashing = False
+        self._crashing = self._unapplied = False
 
     def begin_batch(self) -> None:
         self._crashing = False
@@ -69,11 +69,14 @@ class Incidents:
         readers, scale = self._readers, self._readers.gradients.loss_scale
         self._history.note(norms.total)
         if not math.isfinite(norms.total):
-            self.pending, self._norms = True, norms.each
+            self.pending, self._norms, self._unapplied = True, norms.each, scale is None
             if scale is not None and self._history.has_collapsed(scale):
                 self._tell("collapsed scale", data, passes)
         elif norms.total > 0:
             self.lost_at = None
+            if self._unapplied and len(self._norms) == len(norms.each):
+                self._deliver(DiscardedGradient(self._reached), False)
+            self._unapplied = False
         overlooked, parameters = readers.setup.overlooked, readers.table.parameters
         # DDP does not know of a parameter that was unfrozen after it wrapped the model.
         unused = overlooked is not None and crashes.are_unused(parameters, norms.each, overlooked)
@@ -82,7 +85,7 @@ class Incidents:
 
     def before_update(self, optimizer: Optimizer, data: Any, passes: int) -> bool:
         """See whether the module's own hooks, which run after ours, have dealt with a NaN. Says if there was one."""
-        tensors, table = tensors_of(optimizer), self._readers.table
+        tensors, table, self._unapplied = tensors_of(optimizer), self._readers.table, False
         # A scaler tells a fused optimizer to skip the step by itself.
         if getattr(optimizer, "found_inf", None) is not None or np.isfinite(self._norms[table.indices(tensors)]).all():
             return False

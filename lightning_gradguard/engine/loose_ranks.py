@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import pickle
 import time
 from contextlib import suppress
@@ -14,8 +13,8 @@ from lightning_gradguard.engine.ranks import Item, Ranks
 
 # Each rank reads every other's message from one server.
 _MAX_RANKS = 64
+_ARRIVALS = "gradguard/arrivals"
 _FIRST_WAIT, _WAIT, _LAST_WAIT = 5.0, 60.0, 5.0
-_runs = itertools.count()
 
 
 class LooseRanks(Ranks):
@@ -29,17 +28,19 @@ class LooseRanks(Ranks):
         self._round, self._gone = 0, False
         self._store = None
         if self.connected and count <= _MAX_RANKS:
-            store = distributed.distributed_c10d._get_default_store()
-            self._store = torch._C._distributed_c10d.PrefixStore(f"gradguard/run {next(_runs)}", store)
+            self._job = distributed.distributed_c10d._get_default_store()
+            # Those who arrive one after the other belong together.
+            self._run, self._place = divmod(self._job.add(_ARRIVALS, 1) - 1, count)
+            self._store = torch._C._distributed_c10d.PrefixStore(f"gradguard/run {self._run}", self._job)
         elif self.connected:
-            self._strand()
+            self.strand()
 
     def gather(self, item: Item) -> list[Item]:
         if self.connected:
             with suppress(RuntimeError):  # the store ends with the rank that hosts it
                 if (items := self._exchange(pickle.dumps(item))) is not None:
                     return [pickle.loads(each) for each in items]
-            self._strand()
+            self.strand()
         return [item]
 
     def part(self) -> None:
@@ -60,8 +61,9 @@ class LooseRanks(Ranks):
                     break
                 time.sleep(0.01)
         self._store = None
+        vars(self).pop("_job", None)
 
-    def _strand(self) -> None:
+    def strand(self) -> None:
         self.part()
         self.stranded = True
 
@@ -75,6 +77,8 @@ class LooseRanks(Ranks):
             overdue = time.monotonic() - began > (_FIRST_WAIT if self._round == 1 else _WAIT)
             # One may have written and left since the last look.
             if (overdue or store.check(["parted"])) and not store.check(keys):
+                if self._round == 1 and not self._place:  # the places of the absent must not go to a later run
+                    self._job.add(_ARRIVALS, max(0, (self._run + 1) * self.count - self._job.add(_ARRIVALS, 0)))
                 return None
             time.sleep(pause := min(2 * pause, 0.005))
         # All have written this round's, and so have read the last.

@@ -26,6 +26,7 @@ from lightning_gradguard.evidence.optimizers import tensors_of
 _LARGE_NORM = 1e3
 _LARGER = 1.5
 _BASELINE_FROM = 20
+_FEW_MODULES = 16
 
 
 class Observer:
@@ -76,6 +77,7 @@ class Observer:
         if planner.can_trace:
             attempt("tracer", readers.traces.keep_batch, data, index, planner.continues_step, planner.step_is_read)
             if request := planner.trace_request(self._is_compiled):
+                self._cleanup.enter_context(planner.allowance.spending())
                 attempt("tracer", readers.traces.begin, readers.table, data, planner.step, request, self._cleanup)
                 planner.reads_graph = True  # to tell whether this batch has the sign
         if self._manual and (
@@ -209,9 +211,14 @@ class Observer:
         if norms is None:
             return
         self._norm = norms.total
+        if planner.batches == 1:
+            # Weights that start at zero hide a fault at first; a small model is copied in no time.
+            planner.allowance.looks_twice = bool((norms.each == 0).any()) or len(readers.model.classes) <= _FEW_MODULES
         if readers.histograms is not None and (planner.take("histograms") or self._histograms_at == planner.step):
             self._histograms_at = planner.step
-            attempt("histograms", readers.histograms.read, readers.table, norms.each, planner.step, norms.scale or 1.0)
+            with planner.allowance.spending():
+                known = readers.table, norms.each, planner.step, norms.scale or 1.0
+                attempt("histograms", readers.histograms.read, *known)
         attempt("incidents", self._incidents.note_reading, norms, self._data, self._passes)
 
     def _read_if_any(self, tensors: list[Tensor]) -> None:
@@ -279,7 +286,7 @@ class Observer:
 
     def _end_round(self, task: Task) -> None:
         reader, timing, began = self._readers.rounds[task], self._planner.timings[task], time.process_time()
-        with self._failures.undisturbed():
+        with self._failures.undisturbed(), self._planner.allowance.spending():
             evidence = self._attempt(task, reader.take, self._planner.step)
             timing.seconds += time.process_time() - began
             if reader.wants_retry:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from lightning_gradguard.engine.allowance import Allowance
 from lightning_gradguard.engine.options import Requests
 from lightning_gradguard.evidence.rounds import Turn
 from lightning_gradguard.evidence.traces import Suspicion, Traces
@@ -29,7 +29,6 @@ _ROUND_INTERVAL = 1000
 _PASS_BATCHES, _PASS_INTERVAL = 16, 500
 # Fingerprints come in runs, since workers repeat each other's batches in turn.
 _FIRST_BATCHES, _BATCH_RUN, _BATCH_INTERVAL = 64, 8, 500
-_MAX_SHARE = 0.001
 # Under accumulation, all batches of a step but the first may be late.
 _LATE_ATTEMPT = 0.1
 
@@ -42,15 +41,15 @@ class Timing:
     Args:
         interval: In steps.
         batches: The early batches, counted from 0. With none, steps 0, 10, 20, 40 and so on.
-        budgeted: A full round waits until the last has taken at most a thousandth of the CPU time since.
+        allowance: If given, each full round but the first waits until that has room for one like the last.
 
     Attributes:
         seconds: The CPU time of the last full round.
     """
 
-    def __init__(self, interval: int, batches: Sequence[int] = (), budgeted: bool = False) -> None:
-        self.seconds = self._began = 0.0
-        self._interval, self._doubles, self._budgeted = interval, not batches, budgeted
+    def __init__(self, interval: int, batches: Sequence[int] = (), allowance: Allowance | None = None) -> None:
+        self.seconds = 0.0
+        self._interval, self._doubles, self._allowance = interval, not batches, allowance
         self._batches = [*batches, math.inf]
         self._step = math.inf if batches else 0
         self._retry, self._retries = math.inf, 0
@@ -67,10 +66,9 @@ class Timing:
         self._step, self._retry, self._retries = (step // self._interval + 1) * self._interval, math.inf, 0
         if self._doubles and step < self._interval:
             self._step = min(self._step, _FIRST_GAP * 2 ** (step // _FIRST_GAP).bit_length())
-        now = time.process_time()
-        if self._budgeted and not early and self.seconds > _MAX_SHARE * (now - self._began):
+        if self._allowance is not None and self.seconds and not self._allowance.affords(self.seconds, early):
             return Turn.REDUCED
-        self._began, self.seconds = now, 0.0
+        self.seconds = 0.0
         return Turn.FULL
 
     def retry(self, step: int) -> None:
@@ -109,6 +107,7 @@ class Planner:
         reads_batch: Whether its fingerprint is taken.
         follows_passes: Whether its backward passes and optimizer steps are followed one by one.
         timings: Those of the tasks that are not done on every step.
+        allowance: For the work that nobody has asked for.
         can_trace: Whether suspicions are followed up.
         compiled: Whether compiled code is known to run, so that only a certain fault is worth an eager step.
     """
@@ -120,6 +119,7 @@ class Planner:
         self._graph_batch = 0
         self.span = 1
         self._every_n_steps, self._manual = every_n_steps, manual
+        self.allowance = allowance = Allowance()
         self._last_reading, self._next_close = 0, 1
         self.timings: dict[Task, Timing] = {
             "graph": Timing(200, (0, 8, 48, 108)),
@@ -129,11 +129,15 @@ class Planner:
         if probes := requests.probes:
             named = bool(probes.modules)
             early, budgeted = (0,) if named else (0, _SECOND_LOOK), not (named or probes.every_n_steps)
-            self.timings["probes"] = Timing(probes.every_n_steps or _ROUND_INTERVAL, early, budgeted)
+            self.timings["probes"] = Timing(
+                probes.every_n_steps or _ROUND_INTERVAL, early, allowance if budgeted else None
+            )
         if requests.mixing:
             interval = requests.mixing.every_n_steps
             # The first batch builds lazy layers and compiles helper functions, which should not meet a hook.
-            self.timings["mixing"] = Timing(interval or _ROUND_INTERVAL, (1, _SECOND_LOOK), budgeted=not interval)
+            self.timings["mixing"] = Timing(
+                interval or _ROUND_INTERVAL, (1, _SECOND_LOOK), None if interval else allowance
+            )
         if requests.histograms:
             self.timings["histograms"] = Timing(requests.histograms.every_n_steps)
         self._inquiries: dict[str, dict[Suspicion, _Inquiry]] = {}

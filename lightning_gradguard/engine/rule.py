@@ -58,7 +58,7 @@ class Rule:
     """Yields a symptom for each fault that is there now. One that it stops yielding has resolved."""
 
     def __init_subclass__(cls) -> None:
-        dataclass(cls, eq=False, kw_only=True)
+        dataclass(cls, eq=False, repr=False, kw_only=True)
 
     def symptom(self, severity: Severity, message: str, subjects: Iterable[str] = (), **details: Any) -> Symptom:
         return Symptom(code=self.code, severity=severity, message=message, subjects=tuple(subjects), **details)

@@ -61,7 +61,8 @@ def _take(readers: Readers, incidents: Incidents, final: bool) -> tuple[dict[typ
     elif readers.setup.sharded:
         evidence.pop(Gradients, None)
     known = readers.table, evidence.get(Gradients), evidence.get(Optimizers)
-    replica = readers.failures.attempt("replicas", readers.replicas.read, *known) if readers.replicas else None
+    with readers.planner.allowance.spending():
+        replica = readers.failures.attempt("replicas", readers.replicas.read, *known) if readers.replicas else None
     digests = (
         [each.digest for each in evidence[Batches].fresh] if Batches in evidence and readers.setup.splits_data else []
     )

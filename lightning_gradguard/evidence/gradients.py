@@ -61,6 +61,11 @@ class Gradients:
         largest = (sizes * self.held).max(axis=1, keepdims=True, initial=0)
         return np.where(finite, sizes / np.where(largest > 0, largest, 1), np.nan)
 
+    @property
+    def to_learn(self) -> Mask:
+        """The parameters that an optimizer holds; all of them where updates are written by hand."""
+        return self.held if self.held.any() else self.parameters.registered
+
     def extend_streak(self, length: Floats, since: Floats, holds: Mask, breaks: Mask) -> None:
         """Count, in place, the batches in which something has held since it last broke.
 

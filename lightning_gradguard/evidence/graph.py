@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from torch import nn
@@ -13,6 +13,7 @@ from torch import nn
 from lightning_gradguard.common.nodes import DDP_SINK, Walk
 from lightning_gradguard.tracing.sharding import PASSING, Gathered
 
+_DIMS = ("dim", "dims", "dim0", "dim1")
 _SUFFIX = re.compile(r"Backward\d*$")
 _UNSIGNED = 2**64
 _UNSHARDED = Gathered()
@@ -222,9 +223,14 @@ def _operation(node: Any, names: Mapping[int, str], gathered: Gathered) -> Opera
     shape = _shape(node, 0)
     if (leaf := gathered.leaf_at(node)) is not None:
         return Operation("Parameter" if isinstance(leaf, nn.Parameter) else "Leaf", shape, [], names.get(id(leaf), ""))
-    kind = type(node).__name__
-    name = "RoundedDiv" if kind in _ROUNDED_DIVISIONS else _SUFFIX.sub("", kind)
-    return Operation(name, shape, dims=_dims(node, name))
+    name, has_dims = _kind_of(type(node))
+    return Operation(name, shape, dims=_dims(node, name) if has_dims else ())
+
+
+@lru_cache(maxsize=1024)
+def _kind_of(kind: Any) -> tuple[str, bool]:
+    name = "RoundedDiv" if kind.__name__ in _ROUNDED_DIVISIONS else _SUFFIX.sub("", kind.__name__)
+    return name, any(hasattr(kind, f"_saved_{key}") for key in ("batch_first", "normalized_shape", *_DIMS))
 
 
 def _shape(node: Any, result: int) -> tuple[int, ...]:
@@ -238,6 +244,6 @@ def _dims(node: Any, name: str) -> tuple[int, ...]:
         return (int(node._saved_batch_first and name != "MkldnnRnnLayer"),)
     if hasattr(node, "_saved_normalized_shape"):
         return tuple(range(-len(node._saved_normalized_shape), 0))
-    saved = [getattr(node, f"_saved_{key}", None) for key in ("dim", "dims", "dim0", "dim1")]
+    saved = [getattr(node, f"_saved_{key}", None) for key in _DIMS]
     dims = (dim for each in saved for dim in (each if isinstance(each, tuple) else [each]))
     return tuple(signed(dim) for dim in dims if isinstance(dim, int))

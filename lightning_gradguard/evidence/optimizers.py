@@ -83,6 +83,7 @@ class OptimizerState:
         scheduler_per_epoch: Whether the host advances the scheduler only once an epoch.
         scheduler_frequency: After how many epochs or steps it does.
         schedule: The course that the scheduler is set to take, if that is known.
+        before_pass: Its last step came before any backward pass of that batch.
         maximizes: It is told to climb the gradient.
         used_rates: By step of the window, the rate of each group; NaN for a tensor that was not read.
     """
@@ -104,6 +105,7 @@ class OptimizerState:
     scheduler_frequency: int = 1
     schedule: Schedule | None = None
     maximizes: bool = False
+    before_pass: bool = False
     used_rates: Mapping[int, Sequence[float]] = field(default_factory=dict)
 
 
@@ -142,6 +144,7 @@ class _History:
     stepped_at: Stack
     step_defined_at: Location | None
     after_pass: int = 0
+    before_pass: bool = False
     last_step: int | None = None
     rates: list[Rate] = field(default_factory=list)
     used_rates: dict[int, list[float]] = field(default_factory=dict)
@@ -169,7 +172,7 @@ class OptimizerReader:
     def stepped(self, optimizer: Optimizer, step: int, passes: int, inspected: bool) -> None:
         """The stack, and a rate that is a tensor, cost too much to read unless the step is ``inspected``."""
         history = self._history(optimizer, stepping=True)
-        history.last_step = step
+        history.last_step, history.before_pass = step, not passes
         if inspected:
             history.stepped_at, history.after_pass = current_stack(), passes
         _note_rates(optimizer, history.rates, step, inspected)
@@ -229,6 +232,7 @@ class OptimizerReader:
             scheduler_per_epoch=per_epoch,
             scheduler_frequency=frequency,
             schedule=history.schedules[id(scheduler)],
+            before_pass=history.before_pass,
             maximizes=any(group.get("maximize") for group in optimizer.param_groups),
             used_rates=used_rates,
         )

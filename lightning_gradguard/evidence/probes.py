@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torchmetrics import Metric
 
 from lightning_gradguard.common import names, settings
@@ -351,24 +352,45 @@ def _has_gradient(call: Call) -> bool:
     return any(tensor.requires_grad for tensor in (*weights, *tensors_in((call.args, call.kwargs))))
 
 
+class _Contents(NamedTuple):
+    """What a module holds with all its parts. A weight that two of them share counts twice."""
+
+    weights: int
+    padded: bool
+    learns: bool
+
+
 def _in_order(modules: dict[str, nn.Module], max_elements: int) -> list[str]:
     """The user's own classes first, then one of each other class, and last those that can give no verdict."""
+    known: dict[int, _Contents] = {}
     ranks: dict[str, tuple[bool, bool, bool]] = {}
-    kinds: set[type] = set()
-    for name, module in sorted(modules.items(), key=lambda named: _reluctance(named[1])):
+    own: dict[type, bool] = {}
+    for name, module in sorted(modules.items(), key=lambda named: _reluctance(named[1], known)):
         if name and not isinstance(module, Metric):
-            kind = type(module)
-            padded = any(getattr(part, "padding_idx", None) is not None for part in module.modules())
-            frozen = {weight.requires_grad for weight in module.parameters()} == {False}
-            ranks[name] = padded or frozen or _weights(module) > max_elements, not is_users_class(kind), kind in kinds
-            kinds.add(kind)
+            kind, (weights, padded, learns) = type(module), _contents(module, known)
+            repeats = kind in own
+            own[kind] = own[kind] if repeats else is_users_class(kind)
+            ranks[name] = padded or (weights > 0 and not learns) or weights > max_elements, not own[kind], repeats
     return sorted(ranks, key=ranks.__getitem__)
 
 
-def _reluctance(module: nn.Module) -> float:
+def _reluctance(module: nn.Module, known: dict[int, _Contents]) -> float:
     """There is little to find in torch's own layers, and a large probe slows later steps by scattering the heap."""
-    return (_weights(module) or math.inf) if type(module).__module__.startswith("torch.") else 0
+    return (_contents(module, known).weights or math.inf) if type(module).__module__.startswith("torch.") else 0
+
+
+def _contents(module: nn.Module, known: dict[int, _Contents]) -> _Contents:
+    if id(module) not in known:
+        known[id(module)] = _Contents(0, False, False)  # a part may refer back to it
+        parts = [_contents(part, known) for _, part in module._modules.items() if part is not None]
+        weights = [each for _, each in module._parameters.items() if each is not None and not is_lazy(each)]
+        known[id(module)] = _Contents(
+            sum(each.numel() for each in weights) + sum(part.weights for part in parts),
+            vars(module).get("padding_idx") is not None or any(part.padded for part in parts),
+            any(each.requires_grad for each in weights) or any(part.learns for part in parts),
+        )
+    return known[id(module)]
 
 
 def _weights(module: nn.Module) -> int:
-    return sum(weight.numel() for weight in module.parameters() if not nn.parameter.is_lazy(weight))
+    return sum(weight.numel() for weight in module.parameters() if not is_lazy(weight))

@@ -26,7 +26,7 @@ def find_unregistered(model: nn.Module) -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
     for name, module in modules:
         for attribute, value in vars(module).items():
-            if attribute not in _NOT_SEARCHED:
+            if attribute not in _NOT_SEARCHED and not isinstance(value, int | float | str):
                 found.update(_search(value, clean(f"{name}.{attribute}".lstrip(".")), seen, _MAX_DEPTH))
     return found
 

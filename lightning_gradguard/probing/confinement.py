@@ -110,7 +110,7 @@ class Confined(Copier):
 
     def _build(self, value: Any, path: Path) -> Any:
         kind = type(value)
-        if kind in (dict, OrderedDict, set) and not value:  # every module has a dozen
+        if kind in (dict, OrderedDict, set) and not value:
             return kind()
         if id(value) in _REPLACED:
             return _REPLACED[id(value)]

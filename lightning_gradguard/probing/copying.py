@@ -47,6 +47,7 @@ _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.
 _RECORDS = (SimpleNamespace, argparse.Namespace, torch.distributions.Distribution, torch.distributions.Transform)
 # Without these, `self.log` in a copied LightningModule reaches no logger.
 _TRAINER_LINKS = ("_trainer", "_fabric")
+_TABLES, _OF_EVERY_MODULE = (dict, OrderedDict, set), frozenset(vars(nn.Module()))
 # A longer container is a data set, and is not looked into.
 _MAX_ITEMS = 10_000
 _MAX_VALUES = 200_000
@@ -228,9 +229,14 @@ class Copier(DataCopier):
         if type(module).__module__.startswith("torch.distributed.fsdp"):
             raise Inconclusive("its weights are sharded across ranks")
         twin = self._remember(module, object.__new__(self._class(type(module))))
+        attributes = attributes_of(twin)
         for name, value in internals.state_without_hooks(attributes_of(module)).items():
-            inside = path if internals.is_registry(name) else (*path, name)
-            attributes_of(twin)[name] = None if name in _TRAINER_LINKS else self.copy(value, inside)
+            if type(value) in _TABLES and not value and name in _OF_EVERY_MODULE:
+                attributes[name] = type(value)()
+            elif name in _TRAINER_LINKS:
+                attributes[name] = None
+            else:
+                attributes[name] = self.copy(value, path if internals.is_registry(name) else (*path, name))
         return twin
 
     def _function(self, function: FunctionType, path: Path) -> Any:

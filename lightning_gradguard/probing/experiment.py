@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from lightning_gradguard.probing.limits import Budget, Inconclusive
 from lightning_gradguard.probing.precision import narrowed, wide_copy, widened
 from lightning_gradguard.probing.randomness import private_generator
 from lightning_gradguard.probing.reach import Reach, reach_of
-from lightning_gradguard.probing.sandbox import sandbox
+from lightning_gradguard.probing.sandbox import Supervisor, sandbox
 
 Offsets = Mapping["Variable", Tensor]
 """How far to move some variables from the values that they have in the call."""
@@ -56,6 +56,18 @@ class Derivative:
     rewritten: tuple[Variable, ...]
 
 
+@dataclass
+class _Copy:
+    """The copy of a call, which lasts as long as ``closers``. ``tensors`` has each twin, its original and variable."""
+
+    closers: ExitStack
+    offsets: Offsets = field(default_factory=dict)
+    supervisor: Supervisor | None = None
+    call: tuple[Any, ...] = ()
+    leaves: dict[Variable, Tensor] = field(default_factory=dict)
+    tensors: list[tuple[Tensor, Tensor, Variable | None]] = field(default_factory=list)
+
+
 class Experiment:
     """Evaluates a call on a fresh float64 copy each time, so that no evaluation sees the state left by another.
 
@@ -68,6 +80,7 @@ class Experiment:
         self.call = call
         self.budget = budget
         self._surroundings = surroundings
+        self._kept: _Copy | None = None
         self._argument_names = call.argument_names()
         self._variable_of: dict[int, tuple[Tensor, Variable]] = {}
         required, self.plain = self._find_variables()
@@ -78,6 +91,14 @@ class Experiment:
         twin = copy.copy(self)
         twin._surroundings = surroundings
         return twin
+
+    @contextmanager
+    def on_one_copy(self) -> Iterator[Experiment]:
+        """A far quicker twin, which only puts back the copy's tensors. Other state that it keeps gives a mismatch."""
+        twin = copy.copy(self)
+        with ExitStack() as closers:
+            twin._kept = _Copy(closers)
+            yield twin
 
     def output(self, offsets: Offsets) -> Tensor:
         """Every differentiable output, as one real vector."""
@@ -110,32 +131,44 @@ class Experiment:
     def _forward(self, offsets: Offsets) -> Iterator[tuple[Tensor, dict[Variable, Tensor]]]:
         if not self.variables:
             raise Inconclusive("none of its inputs and parameters requires a gradient")
-        checked, narrow = set(self.variables), self.call.narrow
-        leaves: dict[Variable, Tensor] = {}
-        elements = 0
+        with ExitStack() as closers:
+            made = self._kept or _Copy(closers)
+            for twin, tensor, variable in made.tensors:
+                twin.detach().copy_(self._values_of(tensor, variable, offsets))
+            made.offsets, narrow = offsets, self.call.narrow
+            with sandbox(self.budget, widen=not narrow, like=made.supervisor) as made.supervisor:
+                target, args, kwargs = made.call = made.call or self._copied(made)
+                with self._surroundings(target):
+                    result = target(*args, **kwargs)
+                output, leaves = _flat(_outputs(result, self.call.unused)), made.leaves
+                yield _gradient(output, list(leaves.values())) if self.call.second_order else output, leaves
+
+    def _copied(self, made: _Copy) -> tuple[Any, ...]:
+        checked, elements = set(self.variables), 0
 
         def convert(tensor: Tensor, path: Path) -> Tensor:
             nonlocal elements
             self.budget.check_size(elements := elements + tensor.numel())  # globals are met only now
             _, variable = self._variable_of.get(id(tensor), (None, None))
             variable = variable if variable in checked else None
-            twin = wide_copy(self.budget.on_cpu(tensor)) if variable is None else _moved(variable, offsets)
-            if narrow and tensor.dtype not in (torch.float64, torch.complex128):
+            twin = self._values_of(tensor, variable, made.offsets)
+            if self.call.narrow and tensor.dtype not in (torch.float64, torch.complex128):
                 twin = narrowed(twin)
             if isinstance(tensor, nn.Parameter):
                 twin = nn.Parameter(twin, requires_grad=False)
             if variable is not None:
-                leaves[variable] = twin.requires_grad_()
+                made.leaves[variable] = twin.requires_grad_()
                 if not isinstance(twin, nn.Parameter):
                     twin = twin.clone()  # a forward may work in place on its input, but not on a leaf
+            made.tensors.append((twin, tensor, variable))
             return twin
 
-        with closing(copier_for(convert, self.budget)) as copier, sandbox(self.budget, widen=not narrow):
-            target, args, kwargs = copier.copy((self.call.target, self.call.args, self.call.kwargs))
-            with self._surroundings(target):
-                result = target(*args, **kwargs)
-            output = _flat(_outputs(result, self.call.unused))
-            yield _gradient(output, list(leaves.values())) if self.call.second_order else output, leaves
+        made.closers.callback(vars(made).clear)  # `convert` leads back to it
+        copier = made.closers.enter_context(closing(copier_for(convert, self.budget)))
+        return tuple(copier.copy((self.call.target, self.call.args, self.call.kwargs)))
+
+    def _values_of(self, tensor: Tensor, variable: Variable | None, offsets: Offsets) -> Tensor:
+        return wide_copy(self.budget.on_cpu(tensor)) if variable is None else _moved(variable, offsets)
 
     def _find_variables(self) -> tuple[list[Variable], list[Variable]]:
         """Those that require a gradient, and the other floating-point inputs."""

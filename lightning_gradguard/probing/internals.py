@@ -71,10 +71,9 @@ def state_without_hooks(attributes: dict[str, Any]) -> dict[str, Any]:
     """A module's attributes, keeping only the hooks that compute weights, such as ``weight_norm``."""
     state = dict(attributes)
     for table in _HOOK_TABLES:
-        hooks = state.get(table, {})
-        state[table] = type(hooks)(
-            (key, hook) for key, hook in hooks.items() if type(hook).__module__.startswith("torch.nn.utils")
-        )
+        if hooks := state.setdefault(table, {}):
+            kept = (each for each in hooks.items() if type(each[1]).__module__.startswith("torch.nn.utils"))
+            state[table] = type(hooks)(kept)
     state.pop("_compiled_call_impl", None)
     # Registered names come first, so that `weight_hh_l0` is not called `_flat_weights.1`.
     return {name: state[name] for name in _REGISTRIES if name in state} | state

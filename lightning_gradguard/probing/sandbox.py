@@ -49,16 +49,17 @@ def unconfined() -> Iterator[None]:
 
 
 @contextmanager
-def sandbox(budget: Budget, *, widen: bool = True) -> Iterator[None]:
-    """Run one evaluation. Tensors made before it, such as globals, keep their values."""
-    supervisor = _Supervisor(budget, widen)
+def sandbox(budget: Budget, *, widen: bool = True, like: Supervisor | None = None) -> Iterator[Supervisor]:
+    """Run one evaluation. Tensors made before it, such as globals, keep their values, unless made under ``like``."""
+    supervisor = like or Supervisor(budget, widen)
+    supervisor.reseed()
     budget.refusal = None
     try:
         with ExitStack() as stack:
             if not budget.confined:
                 stack.enter_context(seeded_globally())
             stack.enter_context(supervisor)
-            yield
+            yield supervisor
     finally:
         for storage, values in supervisor.overwritten.values():
             storage.copy_(values)
@@ -68,7 +69,7 @@ def sandbox(budget: Budget, *, widen: bool = True) -> Iterator[None]:
 
 
 def in_sandbox() -> bool:
-    return any(isinstance(mode, _Supervisor) for mode in internals.dispatch_modes())
+    return any(isinstance(mode, Supervisor) for mode in internals.dispatch_modes())
 
 
 class NoCommunication(internals.ThreadMode):
@@ -88,7 +89,7 @@ def _communication(operator: Any) -> Inconclusive | None:
     return None
 
 
-class _Supervisor(internals.ThreadMode):
+class Supervisor(internals.ThreadMode):
     """Sees every operator of the forward and the backward before it runs."""
 
     def __init__(self, budget: Budget, widen: bool) -> None:
@@ -96,9 +97,11 @@ class _Supervisor(internals.ThreadMode):
         self.overwritten: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
         self._budget = budget
         self._widen = widen
-        self._generator = seeded_like(torch.Generator)
         self._own_storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         self._bytes_in_use = 0
+
+    def reseed(self) -> None:
+        self._generator = seeded_like(torch.Generator)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None

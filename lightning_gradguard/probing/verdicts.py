@@ -63,6 +63,8 @@ def judge(call: Call, budget: Budget, *, look_inside: bool = True) -> Judgement:
         Inconclusive: If it is too large, too slow or cannot be compared. The target's own exceptions pass too.
     """
     experiment = Experiment(call, budget)
+    if _agrees_on_one_copy(experiment):
+        return _passed(experiment.variables)
     generator = private_generator()
     try:
         comparison = Comparison(experiment, generator)
@@ -101,6 +103,20 @@ def judge(call: Call, budget: Budget, *, look_inside: bool = True) -> Judgement:
     if unstable := _having(found, Agreement.UNSTABLE):
         raise Inconclusive(f"finite differences for {unstable[0].description} change with the step size")
     return _stopped(stops)
+
+
+def _agrees_on_one_copy(experiment: Experiment) -> bool:
+    """Copying a library's module takes far longer than running it, and nearly all are right."""
+    call = experiment.call
+    if call.function is not None or call.narrow or call.second_order or not experiment.budget.confined:
+        return False
+    try:
+        with experiment.on_one_copy() as quick:
+            return Comparison(quick, private_generator()).agrees_jointly()
+    except (OverBudget, NotPure):
+        raise
+    except Exception:  # fresh copies will say what it means
+        return False
 
 
 def _fails_when_enlarged(comparison: Comparison, generator: torch.Generator) -> Judgement | None:

@@ -18,7 +18,7 @@ def what_trains(parameters: Parameters, frozen: Mask, output: Sequence[str]) -> 
     """``output`` has the frozen layers that the loss may be computed from."""
     total, trainable = int(parameters.sizes.sum()), int(parameters.sizes[~frozen].sum())
     if not frozen.any() or not trainable:
-        return [f"trains: {'all' if trainable else 'none of'} {_amount(total)} weights"]
+        return [f"trainable: {'all' if trainable else 'none of'} {_amount(total)} weights"]
     share = trainable / total
     percent = "over 99%" if share > 0.99 else f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
     learning, still = (
@@ -26,7 +26,7 @@ def what_trains(parameters: Parameters, frozen: Mask, output: Sequence[str]) -> 
     )
     which = f"all but {_listed(still)}" if share > 0.5 and len(still) < len(learning) else _listed(learning)
     return [
-        f"trains: {percent} of {_amount(total)} weights: {which}",
+        f"trainable: {percent} of {_amount(total)} weights: {which}",
         *[f"the output layer {' or '.join(f'`{name}`' for name in output)} is frozen"] * bool(output),
     ]
 

@@ -16,7 +16,9 @@ from lightning_gradguard.source.calls import call_at
 from lightning_gradguard.source.frames import Frame
 from lightning_gradguard.source.search import enclosing, expression_at, methods_of
 
-_EVALUATION = re.compile(r"(?<![a-z])(val|valid(at\w+)?|test(ing)?|eval(uat\w+)?|dev|held_?out)(?![a-z])", re.I)
+_EVALUATION = re.compile(
+    r"(?<![a-z])(val|valid(at\w+)?|test(ing)?|eval(uat\w+)?|dev_?(loader|set|data|dl)\w*|held_?out)(?![a-z])", re.I
+)
 _FUSED = re.compile(r"(?<![a-z])(val|valid|test|eval)(?=(data)?(loader|set)|dl)", re.I)
 _OPERATORS: dict[type, Any] = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
 _OPERATORS[ast.FloorDiv] = operator.floordiv

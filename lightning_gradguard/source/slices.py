@@ -6,7 +6,7 @@ import ast
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_gradguard.source.files import stands_in
 from lightning_gradguard.source.locate import syntax_of
@@ -15,9 +15,16 @@ _BLOCKS = ("body", "orelse", "finalbody")
 _DEFINITIONS = ast.FunctionDef | ast.ClassDef
 
 
+class Slice(NamedTuple):
+    """``values`` are those that ``run`` starts from."""
+
+    run: Callable[[], None]
+    values: list[Any]
+
+
 def slice_of(
     code: CodeType, first: int, last: int, variables: Mapping[str, Any], namespace: dict[str, Any]
-) -> Callable[[], None] | None:
+) -> Slice | None:
     """A function that runs the statement at the last line, after the assignments since the first that it depends on.
 
     It has variables of its own, and its lines are those of ``code``. None if a value that it needs has been replaced.
@@ -30,6 +37,8 @@ def slice_of(
     body = _needed(copy.deepcopy(block), last, needed)
     if not needed.isdisjoint(_names(block, ast.Store)) or _fills_a_needed_object(block, body, last):
         return None
+    if "next" in needed:  # the run would lose that batch
+        return None
     given = {name: variables[name] for name in sorted(needed) if name in variables}
     module: Any = ast.parse(f"def function({', '.join(given)}): pass")
     function = ast.increment_lineno(module, code.co_firstlineno - 1).body[0]
@@ -38,7 +47,7 @@ def slice_of(
     if hasattr(code, "co_qualname"):
         made = made.replace(co_qualname=code.co_qualname)
     stands_in(made, code)
-    return lambda: FunctionType(made, namespace)(**given)
+    return Slice(lambda: FunctionType(made, namespace)(**given), list(given.values()))
 
 
 def _between(block: Sequence[ast.stmt], first: int, last: int) -> list[ast.stmt]:

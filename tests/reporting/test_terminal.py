@@ -85,7 +85,7 @@ def test_the_summary_gives_each_open_finding_and_what_passed_and_leaves_out_what
     _, line, passed, trains = printed().partition("GradGuard: ")[2].splitlines()
     assert line == f"  {finding.location}: error: {finding.message} [stale-weights]"
     assert passed.startswith("  passed: ConstantLoss, MissingGradients, GradCheck, ")
-    assert ("UnclearedGradients" in passed, trains) == (False, "  trains: all 195 weights")
+    assert ("UnclearedGradients" in passed, trains) == (False, "  trainable: all 195 weights")
 
 
 def test_a_short_run_gets_no_all_clear(printed):

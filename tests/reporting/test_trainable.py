@@ -19,12 +19,12 @@ class Blocks(Classifier):
 @pytest.mark.parametrize(
     ("trains", "lines"),
     [
-        (lambda name: True, ["trains: all 24.6k weights"]),
-        (lambda name: "teacher" not in name, ["trains: over 99% of 24.6k weights: all but `teacher`"]),
-        (lambda name: name.startswith("head"), ["trains: 0.5% of 24.6k weights: `head`"]),
+        (lambda name: True, ["trainable: all 24.6k weights"]),
+        (lambda name: "teacher" not in name, ["trainable: over 99% of 24.6k weights: all but `teacher`"]),
+        (lambda name: name.startswith("head"), ["trainable: 0.5% of 24.6k weights: `head`"]),
         (
             lambda name: name.count(".") == 3 and name.split(".")[2] == "1",
-            ["trains: 4.6% of 24.6k weights: 14 of `encoder.*.*`", "the output layer `head` is frozen"],
+            ["trainable: 4.6% of 24.6k weights: 14 of `encoder.*.*`", "the output layer `head` is frozen"],
         ),
     ],
 )
@@ -44,6 +44,6 @@ def test_each_frozen_layer_that_may_be_the_output_is_named():
         part.requires_grad_(False)
     fit(model, guard := GradGuard(), steps=2)
     assert guard.summary().trains == [
-        "trains: 0.014% of 1M weights: `encoder`",
+        "trainable: 0.014% of 1M weights: `encoder`",
         "the output layer `head` or `teacher` is frozen",
     ]

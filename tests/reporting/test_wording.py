@@ -43,7 +43,7 @@ REPORT = Report(
         CheckStatus("GradCheck", "skipped", "no modules are named"),
         CheckStatus("UnclearedGradients", "skipped", "Lightning clears the gradients itself", applies=False),
     ],
-    trains=["trains: 0.5% of 124M weights: 14 of `blocks.*.adapter`", "the output layer `head` is frozen"],
+    trains=["trainable: 0.5% of 124M weights: 14 of `blocks.*.adapter`", "the output layer `head` is frozen"],
     remarks=["`ignore` entry `techer` never matched"],
 )
 

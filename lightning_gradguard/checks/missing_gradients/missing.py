@@ -118,7 +118,7 @@ class MissingRule(Rule):
 
     def _count(self, gradients: Gradients, updates: Updates | None, reported: Mask) -> Mask:
         """Returns where the gradient has not come back in this window."""
-        norms, held = gradients.norms, gradients.held
+        norms, held = gradients.norms, gradients.to_learn
         missing = ((norms == NO_GRADIENT) | (norms == 0)) & held
         faint = missing | ((gradients.relative_sizes < TINY) & held)
         # A streak counts as one of None only if all of it was.
@@ -201,7 +201,7 @@ class MissingRule(Rule):
         streak = np.maximum(self.missing, self.faint * (cause.kind in ("zero", "noise")))
         if (caused & (streak >= wait)).any():
             self.noise[caused] = self.missing[caused] < self.faint[caused]
-            nothing_trains = (caused & ~self.alive)[gradients.held].all()
+            nothing_trains = (caused & ~self.alive)[gradients.to_learn].all()
             severity: Severity | None = "error" if nothing_trains else None
             symptom = say.explained(cause, gradients.parameters.select(caused), self._onset(caused), severity)
             yield say.no_longer_used(symptom) if cause.kind == "uncalled" and self.alive[caused].all() else symptom
@@ -214,7 +214,7 @@ class MissingRule(Rule):
             if all_stale:
                 symptom = replace(symptom, follows=("stale-weights",), via=gradients.parameters.select(fed))
             # Nothing is known of the ways through the model, so only a large part of it explains a flat loss.
-            yield replace(symptom, contained=2 * int(ripe.sum()) < int(gradients.held.sum()))
+            yield replace(symptom, contained=2 * int(ripe.sum()) < int(gradients.to_learn.sum()))
 
     def _onset(self, chosen: Mask) -> list[str]:
         late = chosen & self.once_real & (self.missing > 0)

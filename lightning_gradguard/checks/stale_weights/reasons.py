@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from lightning_gradguard.evidence.parameters import Mask
 from lightning_gradguard.evidence.updates import Updates
 from lightning_gradguard.findings import Severity
 from lightning_gradguard.signals import Symptom
-from lightning_gradguard.source.calls import sets_rate
+from lightning_gradguard.source.calls import sets_rate, statements_in
 from lightning_gradguard.source.conditions import runs_for_a_while, steps_in_phases
 from lightning_gradguard.tracing.record import Trace
 
@@ -26,6 +27,7 @@ _REAL_GRADIENT = 1e-3
 # By hand, gradients may well be accumulated over 128 batches.
 _LONGEST_ACCUMULATION = 138
 _FIRST_EPOCH = 100
+_REBINDS = re.compile(r"^(\w+) = \1\b.*\.grad\b")
 _RESOLUTION = {"bfloat16": 1e-2, "float16": 1e-3}
 
 
@@ -58,6 +60,7 @@ class Reasons:
             yield from self._never_stepped(optimizer)
         for optimizer in self._optimizers:
             yield from self._swapped(optimizer)
+            yield from self._stepped_too_soon(optimizer)
         yield from self._erased()
         for optimizer in self._optimizers:
             for indices, rate in optimizer.groups:
@@ -147,6 +150,16 @@ class Reasons:
                 )
         # Weights that once moved without an optimizer, like a target network's, are set by hand.
         self._open &= ~(loose & self._counts.has_moved & ~self._counts.was_held)
+        if not len(self._optimizers):
+            rebinding = next(iter(statements_in(self._model.training, _REBINDS)), None)
+            yield from self._claim(
+                loose,
+                "error",
+                "no optimizer steps, and nothing else changes {it|them}",
+                hint="step an optimizer, or update in place: `p -= rate * p.grad` under `torch.no_grad()`",
+                location=rebinding,
+                label="this gives the name a new tensor, and leaves the parameter as it is",
+            )
         built = self._lines.optimizer(self._lines.nearest_optimizer(loose & self._open), "this leaves them out")
         yield from self._claim(
             loose,
@@ -226,6 +239,17 @@ class Reasons:
                 ],
                 hint="after each backward pass, step the optimizer of the network that its loss is meant to train",
                 **self._lines.unpacking(optimizer),
+            )
+
+    def _stepped_too_soon(self, optimizer: OptimizerState) -> Iterator[Symptom]:
+        # A Trainer does not tell of a direct `backward()`.
+        if self._model.loop and optimizer.before_pass:
+            yield from self._claim(
+                optimizer.members,
+                "error",
+                "the optimizer steps before the backward pass",
+                hint="the order is `zero_grad()`, `backward()`, `step()`",
+                **at(optimizer.stepped_at, "this comes too soon"),
             )
 
     def _held_still(self, mask: Mask, place: Place) -> Iterator[Symptom]:

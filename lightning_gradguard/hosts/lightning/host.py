@@ -122,6 +122,9 @@ class TrainerHost:
     def replay(self, beginning: Beginning, recorder: Recorder, passes: int) -> None:
         replay(self._trainer, beginning, recorder, passes)
 
+    def remarks(self) -> Sequence[str]:
+        return ()
+
     def reword(self, text: str) -> str:
         return text
 

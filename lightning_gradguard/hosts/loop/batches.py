@@ -9,6 +9,7 @@ import functools
 import sys
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
+from types import FrameType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -21,7 +22,7 @@ from lightning_gradguard.evidence.step_hooks import inside_backward
 from lightning_gradguard.hosts.loop.host import LoopHost
 from lightning_gradguard.hosts.loop.replay import Course
 from lightning_gradguard.hosts.loop.sites import Site, is_in_compiled_function, present_site
-from lightning_gradguard.hosts.loop.variables import frames_from
+from lightning_gradguard.hosts.loop.variables import frames_from, spoilt_loss
 from lightning_gradguard.probing.internals import is_symbolic
 from lightning_gradguard.source.frames import Frame
 from lightning_gradguard.source.loops import names_evaluation
@@ -53,8 +54,8 @@ class Batches:
         self._host, self._engine = host, engine
         self._root = cast(nn.Module, host.module())
         self.modules: Collection[int] = set(map(id, self._root.modules()))
-        self._count = 0
-        self._is_open = self._paused = self._called = self._just_stepped = self._in_backward = False
+        self._count, self._trained = 0, False
+        self._is_open = self._paused = self._called = self._just_stepped = self._in_backward = self._aside = False
         # Where the batch has called the model or run a backward pass: before its last pass or step, and since.
         self._done: set[Site] = set()
         self._recent: set[Site] = set()
@@ -74,17 +75,26 @@ class Batches:
         site, graded = present_site(), torch.is_grad_enabled()
         if is_in_compiled_function(site):
             return
-        if not (graded and module.training) and self._is_evaluation(site):
+        # An attack or a saliency map asks for the gradient of the input.
+        self._aside = (
+            graded and self._trained and not module.training and any(_is_differentiated(each) for each in args)
+        )
+        if self._aside:
+            self._pause(self._just_stepped)
+        elif not (graded and module.training) and self._is_evaluation(site):
             self._evaluate([*args, *kwargs.values()])
         elif not graded and not self._root.training:
             self._ungraded = site
             self._pause(self._just_stepped)
         else:
+            if graded and site in self._recent and self._host.feed.has_fresh:
+                self._end_if_spoilt(frames_from(sys._getframe()))
             if self._is_over(site):
                 self._begin(site, args, kwargs)
             elif not self._called and not self._done:
                 self._note_first_call(site)
             self._recent.add(site)
+            self._trained |= module.training
             self._called, self._closure_ran = True, self._steps > 0
 
     @_contained
@@ -95,11 +105,13 @@ class Batches:
 
     @_contained
     def before_backward(self, loss: Tensor) -> None:
-        if inside_backward() or is_symbolic() or is_capturing():
+        aside, self._aside = self._aside, False
+        if aside or inside_backward() or is_symbolic() or is_capturing():
             return
         site = present_site()
         if not self._recent and self._is_over(site):
             if not self._reaches_model(site, loss):
+                self._host.foreign_passes += 1
                 return
             self._begin(self._ungraded, (), {}, late=True)
         self._recent.add(site)
@@ -144,6 +156,7 @@ class Batches:
 
     def end(self) -> None:
         self._engine.attempt(self._end_evaluation)
+        self._engine.attempt(self._end_if_spoilt, frames_from(sys._getframe()))
         if self._is_open and not self._done and self._count > 1:
             self._engine.drop_batch()
         elif self._is_open:
@@ -153,6 +166,11 @@ class Batches:
     def interrupt(self) -> None:
         """The batch may still explain the exception."""
         self._engine.pause_batch()
+
+    def _end_if_spoilt(self, frames: list[FrameType]) -> None:
+        """A loop may skip the backward pass of a NaN. Others leave it out to add up several losses."""
+        if self._is_open and not self._done and (loss := spoilt_loss(frames)) is not None:
+            self._end_batch(loss)
 
     def _is_over(self, site: Site) -> bool:
         return not self._is_open or self._paused or (site in self._done and not self._closure_ran)
@@ -188,7 +206,7 @@ class Batches:
         caller = next(iter(frames_from(sys._getframe(), limit=1)), None)
         self._host.course = Course(site, id(caller and caller.f_code), torch.get_autocast_dtype(kind) if kind else None)
 
-    def _end_batch(self) -> None:
+    def _end_batch(self, loss: Tensor | None = None) -> None:
         """Probes run here, which may be inside the user's ``no_grad`` or ``autocast``."""
         self._is_open = False
         with ExitStack() as usual:
@@ -197,7 +215,7 @@ class Batches:
                 usual.enter_context(torch.enable_grad())
             if torch.is_autocast_enabled("cpu"):
                 usual.enter_context(torch.autocast("cpu", enabled=False))
-            self._engine.end_batch(None)
+            self._engine.end_batch(loss)
 
     def _pause(self, due: bool) -> None:
         """The batch ends only when the next begins, since one rank alone may evaluate while the others wait for it."""

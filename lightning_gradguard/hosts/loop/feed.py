@@ -65,6 +65,10 @@ class Feed:
         epoch.fetched, epoch.latest = epoch.fetched + 1, [batch]
         return epoch.loader is self.loader
 
+    @property
+    def has_fresh(self) -> bool:
+        return bool(self._fresh)
+
     def forget(self) -> None:
         """What was fetched was not for training."""
         for epoch in self._fresh:

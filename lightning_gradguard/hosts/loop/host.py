@@ -39,6 +39,7 @@ from lightning_gradguard.reporting.event_files import TensorBoard
 from lightning_gradguard.reporting.loggers import local_path
 from lightning_gradguard.reporting.report import Writer
 from lightning_gradguard.reporting.report_file import ReportFile
+from lightning_gradguard.source.frames import is_users_class
 from lightning_gradguard.source.loops import as_class
 from lightning_gradguard.tracing.mode import Enough, recording
 from lightning_gradguard.tracing.origins import Origins
@@ -59,6 +60,7 @@ class LoopHost:
         feed: Where the batches come from.
         course: How the present batch has run.
         scaler: The one that has scaled a loss, if any has.
+        foreign_passes: How many backward passes were of other models.
         sees_batches: Whether the first batch was seen whole.
         stopping: Whether the loop is to end.
     """
@@ -75,6 +77,7 @@ class LoopHost:
         self.rank, self.world_size = (distributed.get_rank(), distributed.get_world_size()) if joined else (0, 1)
         self.feed, self.course = Feed(), Course()
         self.scaler: object = None
+        self.foreign_passes = 0
         self.sees_batches = self.stopping = False
         self._folder = None if log_dir is None else _Folder(str(local_path(log_dir) or log_dir))
         self._steppers: list[weakref.ref[Any]] = []
@@ -117,7 +120,13 @@ class LoopHost:
                 self._folder.experiment.close()
 
     def ranks(self) -> LooseRanks:
-        return LooseRanks(self.rank, self.world_size)
+        self._ranks = LooseRanks(self.rank, self.world_size)
+        return self._ranks
+
+    def remarks(self) -> Sequence[str]:
+        foreign = f"{self.foreign_passes} backward passes did not reach the watched model, and were not judged"
+        alone = "the ranks did not stay in step, so they were not compared; these findings are the first rank's"
+        return [foreign] * bool(self.foreign_passes) + [alone] * self._ranks.stranded
 
     def module(self) -> nn.Module | None:
         return self._model
@@ -125,6 +134,8 @@ class LoopHost:
     def setup(self) -> Setup:
         assert self._model is not None
         frames, feed, wrapper = variables.frames_from(sys._getframe()), self.feed, self._wrapper
+        if getattr(getattr(wrapper, "_join_config", None), "enable", False):
+            self._ranks.strand()  # they may have unequal numbers of batches
         plan, may_break = variables.plan(frames, feed.length, getattr(feed.loader, "batch_size", None))
         unseen = {} if self.sees_batches else {Batches: "the batches were not seen to come from a `DataLoader`"}
         is_whole = wrapper is not None and len(list(wrapper.parameters())) == len(list(self._model.parameters()))
@@ -193,11 +204,13 @@ class LoopHost:
         steppers = [each for stepper in self._steppers if (each := stepper()) is not None]
         with ExitStack() as around:
             around.enter_context(intercepts.replaying())
-            around.enter_context(undone(self._model, steppers, beginning, self.device, self.world_size))
+            around.enter_context(
+                undone(_with_others(self._model, statements.values), steppers, beginning, self.device, self.world_size)
+            )
             if self.course.autocast is not None:
                 around.enter_context(torch.autocast(self.device.type, self.course.autocast))
             with suppress(Enough, Exception), recording(recorder, rehearsed_passes=1):
-                statements()
+                statements.run()
 
     def reword(self, text: str) -> str:
         return in_a_loop(text)
@@ -235,6 +248,12 @@ class _Folder:
         from torch.utils.tensorboard.writer import SummaryWriter
 
         return SummaryWriter(self.log_dir)
+
+
+def _with_others(model: nn.Module, values: Sequence[Any]) -> nn.Module:
+    """A criterion or a teacher has state too, and may be an attribute of the loop's object."""
+    held = (each for value in values if is_users_class(type(value)) for each in getattr(value, "__dict__", {}).values())
+    return nn.ModuleList([model, *(each for each in (*values, *held) if issubclass(type(each), nn.Module))])
 
 
 def _as_one(models: object) -> nn.Module:

@@ -6,6 +6,7 @@ Nothing is put on the user's objects, so there is nothing to pickle or copy, and
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import sys
 import threading
@@ -166,8 +167,11 @@ def _noting_result(event: str) -> Callable[[Callable[[Any], Any]], Callable[[Any
         def noted(owner: Any, /) -> Any:
             if is_dynamo_compiling():
                 return method(owner)
-            if _thread.replays:
-                raise Enough  # the batch would be lost to the run
+            # The batch would be lost to the run. An exception would end a generator for good, which is worse.
+            if _thread.replays and not any(
+                each.frame.f_code.co_flags & inspect.CO_GENERATOR for each in inspect.stack(0)
+            ):
+                raise Enough
             # A data set may call the model, as to extract features.
             in_call, _thread.in_call = _thread.in_call, True
             try:

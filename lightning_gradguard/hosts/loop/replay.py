@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from types import TracebackType
 
@@ -12,7 +11,7 @@ import torch
 from lightning_gradguard.hosts.loop.sites import Site
 from lightning_gradguard.hosts.loop.variables import frames_from, variables_of
 from lightning_gradguard.source.frames import Frame
-from lightning_gradguard.source.slices import slice_of
+from lightning_gradguard.source.slices import Slice, slice_of
 
 
 @dataclass
@@ -33,7 +32,7 @@ class Course:
     backward: Site = ()
     traceback: TracebackType | None = None
 
-    def statements(self) -> Callable[[], None] | None:
+    def statements(self) -> Slice | None:
         """Those of the innermost frame that made both calls and still has its variables."""
         first, last = dict(reversed(self.first_call)), dict(reversed(self.backward))
         frames, traceback = frames_from(sys._getframe()), self.traceback

@@ -9,6 +9,7 @@ from itertools import islice
 from types import FrameType, FunctionType
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -37,12 +38,22 @@ def users(frames: Sequence[FrameType]) -> list[FrameType]:
 
 def variables_of(frame: FrameType) -> dict[str, Any]:
     """Its own, and the globals that it names."""
-    own = frame.f_locals
-    variables = {name: frame.f_globals[name] for name in frame.f_code.co_names if name in frame.f_globals} | dict(own)
-    # Before 3.13 a function's frame keeps this copy, and with it tensors that the user deletes.
-    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+    code = frame.f_code
+    variables = {name: frame.f_globals[name] for name in code.co_names if name in frame.f_globals}
+    if sys.version_info >= (3, 13) or not code.co_flags & inspect.CO_OPTIMIZED:
+        return variables | dict(frame.f_locals)
+    # Here a function has one copy of its variables. It is what `locals()` gave, and keeps alive what the user deletes.
+    if {"locals", "vars"}.isdisjoint(code.co_names):
+        variables |= (own := frame.f_locals)
         own.clear()
     return variables
+
+
+def spoilt_loss(frames: Sequence[FrameType]) -> Tensor | None:
+    """A single number with a graph that is not finite, as a loop leaves it when it skips or ends on a NaN."""
+    held = (value for frame in users(frames) for value in variables_of(frame).values())
+    losses = (each for each in held if type(each) is Tensor and not each.ndim and each.grad_fn is not None)
+    return next((each for each in losses if not each.isfinite()), None)
 
 
 def steppers(frames: Sequence[FrameType], model: type) -> list[tuple[Any, Origin]]:

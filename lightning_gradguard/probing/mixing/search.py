@@ -13,7 +13,16 @@ from lightning_gradguard.probing.capture import watchable
 from lightning_gradguard.probing.limits import Budget, Inconclusive
 from lightning_gradguard.probing.mixing.blame import Leak, first_leak
 from lightning_gradguard.probing.mixing.outermost import outermost_calls
-from lightning_gradguard.probing.mixing.trials import Axis, Spread, Trial, axes_of, evaluate, resized, whole
+from lightning_gradguard.probing.mixing.trials import (
+    Axis,
+    Spread,
+    Trial,
+    axes_of,
+    evaluate,
+    evaluate_in_turn,
+    resized,
+    whole,
+)
 from lightning_gradguard.probing.shrinking import is_expensive
 
 # Two numbers of samples, since an axis of classes or colours may happen to be as long as one of them.
@@ -99,6 +108,11 @@ def _screen(call: Call, axis: Axis, budget: Budget) -> tuple[Trial | None, set[S
 
 
 def _run(trial: Trial, budget: Budget) -> tuple[Trial, set[Spread]]:
+    """State that one call leaves on the copy shows as a spread that is not the sample's own, or as none."""
+    with _tolerating():
+        spreads = set(map(trial.spread, *evaluate_in_turn([trial.before, trial.after], budget)))
+        if spreads & {Spread.OWN_SAMPLE, Spread.UNKNOWN} and Spread.OTHER_SAMPLES not in spreads:
+            return trial, spreads
     pairs = zip(evaluate(trial.before, budget), evaluate(trial.after, budget), strict=True)
     return trial, {trial.spread(before, after) for before, after in pairs}
 

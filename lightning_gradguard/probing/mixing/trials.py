@@ -108,10 +108,18 @@ def whole(call: Call, axis: Axis) -> Trial:
 
 def evaluate(call: Call, budget: Budget, surroundings: Surroundings = nullcontext) -> list[Tensor]:
     """The dense outputs of a copy in eval mode. The copy reads the original's weights, so it takes little memory."""
+    return evaluate_in_turn([call], budget, surroundings)[0]
+
+
+def evaluate_in_turn(
+    calls: Sequence[Call], budget: Budget, surroundings: Surroundings = nullcontext
+) -> list[list[Tensor]]:
+    """The same for several calls of one module, on one copy of it."""
+    call = calls[0]
     assert isinstance(call.target, nn.Module)
     # What autocast made narrow has to meet the weights without it.
     single = any(weight.dtype is torch.float32 for weight in nn.Module.parameters(call.target))
-    inputs = {id(tensor) for tensor in tensors_in((call.args, call.kwargs))}
+    inputs = {id(tensor) for tensor in tensors_in([(each.args, each.kwargs) for each in calls])}
     room = _MAX_COPIED
     budget.fetch(_state_of(call.target))
 
@@ -129,13 +137,17 @@ def evaluate(call: Call, budget: Budget, surroundings: Surroundings = nullcontex
         with internals.unobserved():
             return nn.Parameter(twin, requires_grad=False) if is_weight else twin
 
-    with closing(Confined(convert, budget, _MAX_COPIED)) as copier, sandbox(budget, widen=False), torch.no_grad():
-        target, args, kwargs = copier.copy((call.target, call.args, call.kwargs))
-        for module in target.modules():
-            module.training = False
-        with surroundings(target):
-            result = target(*args, **kwargs)
-        return [tensor for tensor in tensors_in(result) if is_dense(tensor)]
+    outputs, supervisor = [], None
+    with closing(Confined(convert, budget, _MAX_COPIED)) as copier:
+        for each in calls:
+            with sandbox(budget, widen=False, like=supervisor) as supervisor, torch.no_grad():
+                target, args, kwargs = copier.copy((each.target, each.args, each.kwargs))
+                for module in target.modules():
+                    module.training = False
+                with surroundings(target):
+                    result = target(*args, **kwargs)
+                outputs.append([tensor for tensor in tensors_in(result) if is_dense(tensor)])
+    return outputs
 
 
 def fetched(calls: Mapping[str, Call], budget: Budget) -> dict[str, Call]:
