@@ -466,3 +466,12 @@ def test_a_batch_that_runs_uncompiled_leaves_torch_cond_as_it_is():
         return fingerprint(fit(model, *callbacks, steps=3))
 
     assert run(GradCheck(modules="spare")) == run()
+
+
+@pytest.mark.parametrize(("depth", "at_zero", "probes"), [(1, False, 2), (20, False, 1), (20, True, 2)])
+def test_a_second_round_waits_for_its_share_of_the_time_unless_it_is_cheap_or_needed(depth, at_zero, probes):
+    model = Classifier()
+    model.encoder.extend(torch.nn.Identity() for _ in range(depth))
+    if at_zero:
+        torch.nn.init.zeros_(model.head.weight)
+    assert len(watch(GradCheck(), model, steps=110).probes) == probes

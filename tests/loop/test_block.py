@@ -103,6 +103,7 @@ def test_other_models_and_threads_are_not_taken_for_the_watched_one():
         other.join()
         usual(Net(cut=True))
     assert (alerts(guard), guard.summary().batches) == ([], 120)
+    assert "240 backward passes did not reach the watched model" in str(guard.summary())
 
 
 def test_a_block_in_which_nothing_trains_says_so(capsys):

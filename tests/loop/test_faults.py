@@ -68,6 +68,35 @@ def never_cleared(model, optimizer):
         optimizer.step()  # here
 
 
+@fault("stale-weights")
+def stepped_before_the_backward_pass(model, optimizer):
+    for x, y in batches():
+        loss = F.cross_entropy(model(x), y)
+        optimizer.zero_grad()
+        optimizer.step()  # here
+        loss.backward()
+
+
+@fault("exploding-gradient")
+def stepped_past_the_scaler(model, optimizer):
+    scaler = torch.amp.GradScaler("cpu")
+    for x, y in batches():
+        optimizer.zero_grad()
+        scaler.scale(F.cross_entropy(model(x), y)).backward()
+        optimizer.step()  # here
+
+
+@fault("vanishing-gradient")
+def clipped_before_unscaling(model, optimizer):
+    scaler = torch.amp.GradScaler("cpu")
+    for x, y in batches():
+        optimizer.zero_grad()
+        scaler.scale(F.cross_entropy(model(x), y)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # here
+        scaler.step(optimizer)
+        scaler.update()
+
+
 @fault("non-finite")
 def a_nan_in_the_loss(model, optimizer):
     history = []
@@ -150,6 +179,68 @@ def test_a_nan_whose_input_has_been_overwritten_gets_no_line_rather_than_a_wrong
             optimizer.step()
     finding = only(alerts(guard))
     assert (finding.code, finding.location, "batch" in finding.message) == ("non-finite", None, False)
+
+
+def by_hand(model, in_place):
+    with GradGuard().watch(model) as guard:
+        for x, y in batches():
+            model.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            for weight in (each for each in model.parameters() if each.grad is not None):
+                if in_place:
+                    weight.data -= 0.1 * weight.grad
+                else:
+                    weight = weight - 0.1 * weight.grad  # here
+    return [(finding.code, finding.location.line) for finding in alerts(guard)]
+
+
+def test_updates_that_are_written_by_hand():
+    assert by_hand(Net(), in_place=True) == []
+    assert by_hand(Net(cut=True), in_place=True) == [("no-gradient", marked_line(Net))]
+    assert by_hand(Net(), in_place=False) == [("stale-weights", marked_line(by_hand))]
+
+
+@pytest.mark.parametrize(("skipped", "severity"), [("backward", "warning"), ("step", "info"), ("the rest", "info")])
+def test_a_nan_that_the_loop_steps_around_does_not_pass_in_silence(skipped, severity):
+    optimizer = torch.optim.Adam((model := Net()).parameters(), 1e-2)
+    with GradGuard().watch(model) as guard:
+        for step, (x, y) in enumerate(batches()):
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(x), y) * (torch.nan if 40 < step < 100 else 1)
+            if loss.isnan() and skipped == "the rest":
+                break
+            if loss.isfinite() or skipped == "step":
+                loss.backward()
+            if loss.isfinite():
+                optimizer.step()
+    assert ("non-finite", severity) in [(finding.code, finding.severity) for finding in guard.findings]
+
+
+class Ramp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.tensor(0))
+
+    def forward(self, scores):
+        self.calls += 1
+        return scores.sqrt().mean()
+
+
+@pytest.mark.parametrize("fetches", [False, True])
+def test_a_replay_leaves_the_criterion_and_the_data_as_they_were(fetches):
+    model, criterion, numbers = Net(), Ramp(), (number for number in range(99))
+    optimizer = torch.optim.Adam(model.parameters())
+    with GradGuard(non_finite={"skip_step": True}).watch(model) as guard:
+        for x, _ in classification():
+            if fetches:
+                loss = criterion(model(x)) + next(numbers)
+                loss.backward()
+            else:
+                criterion(model(x)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert (criterion.calls, next(numbers)) == (30, 30 * fetches)
+    assert (alerts(guard)[0].location is None) == fetches
 
 
 def adversaries(clears):

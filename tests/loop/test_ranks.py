@@ -15,15 +15,15 @@ from torch.utils.data import DataLoader, DistributedSampler
 from lightning_gradguard import GradGuard
 
 
-def train(watches=True, cut=False, splits=True, past_ddp=False, validates=False):
+def train(watches=True, cut=False, splits=True, past_ddp=False, validates=False, uneven=False):
     torch.manual_seed(0)
     random.seed(0)
     rank, net, dataset = distributed.get_rank(), Net(cut), classification().dataset
     model = DistributedDataParallel(net, find_unused_parameters=cut)
     data = DataLoader(dataset, 8, sampler=DistributedSampler(dataset) if splits else None)  # loader
     optimizer, guard = torch.optim.Adam(model.parameters(), 1e-2), GradGuard()
-    with guard.watch(model, "logs") if watches else nullcontext():
-        for _ in range(2):
+    with guard.watch(model, "logs") if watches else nullcontext(), model.join() if uneven else nullcontext():
+        for _ in range(2 + uneven * rank):
             for x, y in data:
                 optimizer.zero_grad()
                 F.cross_entropy((net if past_ddp else model)(x), y).backward()  # here
@@ -43,10 +43,10 @@ def evaluate(net, x):
 
 
 def each_way():
-    faults = {name: train(**{name: name != "splits"})[0] for name in ("cut", "splits", "past_ddp")}
-    bare, watched = train(watches=False), train(validates=True)
     alone = train(watches=distributed.get_rank() == 0)
-    return faults, watched[0] + alone[0], bare[1] == watched[1] == alone[1], alone[2]
+    faults = {name: train(**{name: name != "splits"})[0] for name in ("cut", "splits", "past_ddp")}
+    bare, watched, uneven = train(watches=False), train(validates=True), train(uneven=True)
+    return faults, watched[0] + alone[0] + uneven[0], bare[1] == watched[1] == alone[1], alone[2]
 
 
 def test_findings_reach_all_ranks_and_a_rank_that_acts_alone_hangs_none():
@@ -58,4 +58,5 @@ def test_findings_reach_all_ranks_and_a_rank_that_acts_alone_hangs_none():
     }
     assert [each.value[:3] for each in (first, second)] == [(faults, [], True)] * 2
     assert "no errors or warnings after 60 batches" in first.value[3]
+    assert "so they were not compared" in first.value[3]
     assert (first.printed.count("error[no-gradient]"), second.printed.count("GradGuard")) == (1, 0)

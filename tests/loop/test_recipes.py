@@ -119,6 +119,29 @@ def targets_of_its_own(model):
 
 
 @recipe
+def settings_from_locals(model, rate=1e-2):
+    settings, dev = locals(), "cpu"
+    optimizer = torch.optim.Adam(model.parameters())
+    for x, y in batches():
+        optimizer.param_groups[0]["lr"] = settings["rate"]
+        with torch.no_grad():
+            model(x.to(dev))
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    assert sorted(settings) == ["model", "rate"]
+
+
+@recipe
+def an_attack_after_training(model):
+    usual(model)
+    model.eval()
+    for x, y in batches():
+        model.zero_grad()
+        F.cross_entropy(model(x.requires_grad_()), y).backward()
+
+
+@recipe
 def recomputation(model):
     optimizer = adam(model)
     for x, y in batches():

@@ -41,7 +41,7 @@ class ProgressRule(Rule):
         if losses.over_chance is not None and losses.over_chance.highest < math.inf:
             self.chances = [*self.chances[1 - _WINDOWS :], losses.over_chance.lowest]
         if compete(optimizers):
-            return [Undecided("optimizers compete, so the loss says nothing about their rates")]
+            return [Undecided("several optimizers take turns, so the loss says nothing about their rates")]
         if history.count >= _STEPS:
             return None
         learns = history.count and history.keeps_progress(history.level, either_way=False)

@@ -76,9 +76,8 @@ class Batches:
         if is_in_compiled_function(site):
             return
         # An attack or a saliency map asks for the gradient of the input.
-        self._aside = (
-            graded and self._trained and not module.training and any(_is_differentiated(each) for each in args)
-        )
+        for_input = module is self._root and any(isinstance(each, Tensor) and each.requires_grad for each in args)
+        self._aside = for_input and graded and self._trained and not module.training
         if self._aside:
             self._pause(self._just_stepped)
         elif not (graded and module.training) and self._is_evaluation(site):
