@@ -16,6 +16,7 @@ import architectures
 import libraries
 import lightning as L
 import pytorch_lightning
+import second_round
 from expected import EXPECTED, is_expected
 from running import BATCHES, quiet_and_seeded
 from torch import nn
@@ -25,6 +26,7 @@ from lightning_gradguard import Finding, GradGuard
 MODELS: dict[str, Callable[[list[Any]], nn.Module]] = {
     **libraries.MODELS,
     **{name: partial(architectures.train, name) for name in architectures.ARCHITECTURES},
+    **second_round.MODELS,
 }
 
 
