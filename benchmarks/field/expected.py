@@ -19,6 +19,7 @@ _TWO_INPUTS = "the weights of two variables pass a `LayerNorm(2)`, which keeps o
 _ONE_INPUT = "without future covariates one variable is left, and a softmax over it is always 1"
 _ONE_OUTPUT = "with a point loss the decoder ends in a `LayerNorm(1)`, so that only the linear skip path can learn"
 _NO_CONTEXT = "without static covariates the context is `torch.zeros`"
+_PAST_THE_CLAMP = "PCEN clamps this parameter in its forward pass, so once a step takes it out of range it stays there"
 
 EXPECTED: dict[str, list[Truth]] = {
     "pytorch-forecasting/tft": [
@@ -33,6 +34,9 @@ EXPECTED: dict[str, list[Truth]] = {
     "neuralforecast/tft": [
         Truth("zero-gradient", "temporal_encoder.future_vsn.joint_grn.*", _ONE_INPUT),
         Truth("zero-gradient", "*.lin_c.weight", _NO_CONTEXT),
+    ],
+    "asteroid-filterbanks/denoiser": [
+        Truth("zero-gradient", part, _PAST_THE_CLAMP) for part in ("normalize.alpha", "normalize.ema.weights")
     ],
 }
 
