@@ -7,27 +7,16 @@ import argparse
 import hashlib
 import sys
 from collections import Counter
-from collections.abc import Callable
 from fnmatch import fnmatch
-from functools import partial
 from typing import Any
 
-import architectures
-import libraries
 import lightning as L
 import pytorch_lightning
-import second_round
 from expected import EXPECTED, is_expected
+from models import MODELS
 from running import BATCHES, quiet_and_seeded
-from torch import nn
 
 from lightning_gradguard import Finding, GradGuard
-
-MODELS: dict[str, Callable[[list[Any]], nn.Module]] = {
-    **libraries.MODELS,
-    **{name: partial(architectures.train, name) for name in architectures.ARCHITECTURES},
-    **second_round.MODELS,
-}
 
 
 class Batches(L.Callback, pytorch_lightning.Callback):

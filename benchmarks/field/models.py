@@ -6,9 +6,11 @@ from typing import Any
 
 import architectures
 import libraries
+import second_round
 from torch import nn
 
 MODELS: dict[str, Callable[[list[Any]], nn.Module]] = {
     **libraries.MODELS,
     **{name: partial(architectures.train, name) for name in architectures.ARCHITECTURES},
+    **second_round.MODELS,
 }

@@ -195,6 +195,8 @@ def operations_of(walked: Walk, names: Mapping[int, str], gathered: Gathered = _
             operation.inputs.append(None if source is None else operations.get(source, unread))
             if result:
                 operation.later_results[at] = _shape(source, result)
+        if len(operation.inputs) == 1 and operation.name in ("Add", "Sub", "Mul", "Div"):
+            operation.inputs.append(None)  # the form that takes a number has no edge for it
     return operations
 
 

@@ -71,9 +71,13 @@ class Call:
 
     def snapshot(self, max_array_elements: int) -> Call:
         """The same call on the CPU, safe from later changes to its arguments and free of their graph."""
-        tensors = tensors_in((self.args, self.kwargs))
+        # A solver is given a module, and its weights beside it. Modules are not copied here, and the tie must hold.
+        modules = (each for each in (*self.args, *self.kwargs.values()) if issubclass(type(each), nn.Module))
+        tied = {id(weight) for module in modules for weight in nn.Module.parameters(module)}
+        tensors = [each for each in tensors_in((self.args, self.kwargs)) if id(each) not in tied]
         values = dict(zip(map(id, tensors), to_cpu(tensors), strict=True))
-        return self.with_tensors(
-            lambda tensor, _: values[id(tensor)].clone().requires_grad_(tensor.requires_grad),
-            max_array_elements,
-        )
+
+        def kept(tensor: Tensor, path: Path) -> Tensor:
+            return tensor if id(tensor) in tied else values[id(tensor)].clone().requires_grad_(tensor.requires_grad)
+
+        return self.with_tensors(kept, max_array_elements)

@@ -208,3 +208,28 @@ def test_a_function_that_was_removed_before_a_resume_resolves():
     check = GradCheck()
     L.Trainer(**QUIET, callbacks=[check], max_steps=120).fit(Classifier(), classification(), ckpt_path="saved.ckpt")
     assert only(check.findings).resolved_step is not None
+
+
+class Recomputes(torch.autograd.Function):
+    """As a solver does, it takes a module, and that module's weights as further inputs."""
+
+    @staticmethod
+    def forward(ctx, module, factor, x, *weights):
+        ctx.module, ctx.factor, ctx.x = module, factor, x
+        return module(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.enable_grad():
+            found = torch.autograd.grad(ctx.module(ctx.x), list(ctx.module.parameters()), gradient)
+        return None, None, None, *(ctx.factor * each for each in found)
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "passed"), (-1, "failed")])
+def test_weights_that_are_passed_beside_their_module_are_the_same_weights(factor, verdict):
+    class Model(Classifier):
+        def forward(self, x):
+            return self.head(Recomputes.apply(self.encoder, factor, x, *self.encoder.parameters()))
+
+    probes = watch(GradCheck(), Model(), steps=8).probes
+    assert [probe.verdict for probe in probes if probe.subject == "Recomputes"] == [verdict]

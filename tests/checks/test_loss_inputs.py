@@ -373,3 +373,11 @@ class Direct(ManualClassifier):
 def test_after_a_direct_backward_it_says_what_it_could_not_read():
     assert "freed" in skipped(watch(LossInputs(), with_loss(raw_scores_into_nll, Direct), steps=5))
     assert only(alerts(watch(LossInputs(), with_loss(sigmoid_twice, Direct), steps=5))).code == "loss-input"
+
+
+def test_operators_that_take_a_number_are_read_like_the_others():
+    def loss(model, x, y):
+        errors = torch.ops.aten.mul.Scalar(torch.ops.aten.sub.Scalar(model(x), 1.0), 0.5)
+        return errors.square().mean()
+
+    assert watch(LossInputs(), with_loss(loss), steps=3).findings == []
