@@ -5,6 +5,7 @@ by step, so that any drift of the machine hits all alike.
 
     python benchmarks/overhead.py [WORKLOAD ...] [--monitors NAME ...] [--turn STEPS] [--accelerator cuda]
 
+All rows are relative to the bare Trainer, so the cost of `watch` is the difference between the two loops.
 On a GPU, read the column of wall time. Each turn ends with a wait for the device, so make it 20 steps or more.
 """
 
@@ -18,9 +19,11 @@ import tempfile
 import time
 import warnings
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import lightning as L
@@ -28,7 +31,7 @@ import numpy as np
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import grad_norm
-from workloads import ON_A_CPU, WORKLOADS, Workload
+from workloads import ON_A_CPU, WORKLOADS, Learner, Workload
 
 from lightning_gradguard import GradGuard
 
@@ -65,6 +68,8 @@ MONITORS = {
     "add_histogram": lambda: {"callbacks": [Histograms()]},
     "detect_anomaly": lambda: {"detect_anomaly": True},
 }
+# The same model without a Trainer, and whether `watch` is around it.
+LOOPS = {"loop": False, "loop-watch": True}
 
 
 @dataclass
@@ -89,7 +94,7 @@ class Account:
 class Turns:
     """Yields batches while it is this run's turn, and times the steps. The first includes all that came before it."""
 
-    def __init__(self, trainer: L.Trainer, batches: list[Any], workload: Workload, turn: int, pipe: Connection) -> None:
+    def __init__(self, trainer: Any, batches: list[Any], workload: Workload, turn: int, pipe: Connection) -> None:
         self.trainer, self.batches, self.workload, self.turn, self.pipe = trainer, batches, workload, turn, pipe
         self.began = self.clocks()
 
@@ -124,6 +129,14 @@ class Turns:
         return np.array([written, sum(len(getattr(callback, "probes", ())) for callback in self.trainer.callbacks)])
 
 
+def plain_loop(module: Learner, turns: Turns) -> None:
+    optimizer = module.configure_optimizers()
+    for batch in turns:
+        optimizer.zero_grad()
+        module.loss([each.to(module.device) for each in batch]).backward()
+        optimizer.step()
+
+
 def train(workload: Workload, monitor: str, turn: int, accelerator: str, pipe: Connection) -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
@@ -131,6 +144,12 @@ def train(workload: Workload, monitor: str, turn: int, accelerator: str, pipe: C
     torch.manual_seed(0)
     module, batches = workload.build()
     with tempfile.TemporaryDirectory() as folder:
+        if monitor in LOOPS:
+            guard = GradGuard()
+            with guard.watch(module, folder) if LOOPS[monitor] else nullcontext():
+                run = SimpleNamespace(default_root_dir=folder, callbacks=[guard])
+                plain_loop(module.to(accelerator), Turns(run, batches, workload, turn, pipe))
+            return
         quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
         output = {"logger": TensorBoardLogger(folder), "default_root_dir": folder, **quiet}
         trainer = L.Trainer(accelerator=accelerator, devices=1, max_epochs=1, **output, **MONITORS[monitor]())
@@ -177,7 +196,7 @@ def report(name: str, workload: Workload, accounts: dict[str, Account]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS), default=ON_A_CPU)
-    parser.add_argument("--monitors", nargs="+", choices=list(MONITORS), default=list(MONITORS))
+    parser.add_argument("--monitors", nargs="+", choices=[*MONITORS, *LOOPS], default=[*MONITORS, *LOOPS])
     parser.add_argument("--turn", type=int, default=1, help="steps in a turn; longer turns keep the caches warm")
     parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
     arguments = parser.parse_args()

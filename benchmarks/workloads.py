@@ -1,6 +1,6 @@
 """The models whose training the overhead benchmark measures."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import lightning as L
@@ -17,9 +17,12 @@ class Learner(L.LightningModule):
         super().__init__()
         self.net, self.rate = net, rate
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+    def loss(self, batch: Sequence[Tensor]) -> Tensor:
         output = self.net(batch[0])
-        loss = cross_entropy(getattr(output, "logits", output).flatten(0, -2), batch[1].flatten())
+        return cross_entropy(getattr(output, "logits", output).flatten(0, -2), batch[1].flatten())
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        loss = self.loss(batch)
         self.log("loss", loss)
         return loss
 

@@ -142,7 +142,8 @@ class Engine:
         if self._planner.closing:
             self._close_window(final=False)
             self._act()
-        self._around(Surroundings.after_step)
+        if self._running is not None and self._running[0].around.awaits_step:
+            self._around(Surroundings.after_step)
 
     def pause_batch(self) -> None:
         """What follows is no part of its forward or backward passes."""
@@ -286,7 +287,7 @@ class Engine:
 
     def _read_edge_of_epoch(self) -> None:
         """Once in a batch: after its first backward pass, or at its end if none was announced."""
-        if any(edges := self._edges):
+        if (edges := self._edges) != (False, False):
             self._edges = False, False
             self._observe(Observer.read_edge_of_epoch, *edges)
 
@@ -370,9 +371,10 @@ class Engine:
             remarks.append(f"the weights are not finite since step {self._lost_at}; later steps were not judged")
         self._reports.summarise(self._planner.step, ending, [*remarks, *self.host.remarks()])
 
-    def _observe(self, action: Callable[..., None], *arguments: Any) -> None:
+    def _observe(self, action: Callable[..., None], *arguments: Any, around: bool = False) -> None:
         if self._running is not None:
-            self._failures.attempt(_ITSELF, action, self._running[0], *arguments)
+            observer = self._running[0]
+            self._failures.attempt(_ITSELF, action, observer.around if around else observer, *arguments)
             if _ITSELF in self._failures.failed and self._running is not None:
                 self.release()
                 self._running[0].around.release()
@@ -382,7 +384,7 @@ class Engine:
             self._act()
 
     def _around(self, action: Callable[..., None], *arguments: Any) -> None:
-        self._observe(lambda observer: action(observer.around, *arguments))
+        self._observe(action, *arguments, around=True)
 
     def _act(self) -> None:
         error = self._action.take(self._planner.step)

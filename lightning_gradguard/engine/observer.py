@@ -46,6 +46,7 @@ class Observer:
         self._host, self._planner, self._failures = readers.host, readers.planner, readers.failures
         self._attempt = self._failures.attempt
         self._manual, self._readable = self._host.manual, not readers.setup.unreadable
+        self._may_capture = self._host.device.type != "cpu"
         self.around = Surroundings(readers, deliver)
         self._data: Any = None
         self._cleanup = ExitStack()
@@ -121,7 +122,8 @@ class Observer:
             self._attempt("GradGuard", self._before_update, optimizer)
 
     def after_update(self, optimizer: Optimizer) -> None:
-        self._attempt("GradGuard", self.around.after_step)
+        if self.around.awaits_step:
+            self._attempt("GradGuard", self.around.after_step)
         if self._watches_updates and not self._sees_capture():
             readers, attempt = self._readers, self._attempt
             inspected = attempt("updates", readers.updates.after_step, optimizer)
@@ -188,7 +190,7 @@ class Observer:
 
     def _sees_capture(self) -> bool:
         """Whether this batch has captured a CUDA graph. Until that is replayed, its tensors hold no values."""
-        self._captured = self._captured or is_capturing()
+        self._captured = self._captured or (self._may_capture and is_capturing())
         return self._captured
 
     def _read(self) -> None:
@@ -241,7 +243,7 @@ class Observer:
 
     def _before_update(self, optimizer: Optimizer) -> None:
         readers, row = self._readers, self._readers.gradients.row
-        if self._manual:
+        if self._manual and not (row is not None and self._passes and len(readers.optimizers.managed) == 1):
             # The gradients of a direct `loss.backward()` first show here.
             indices = readers.table.indices(tensors_of(optimizer))
             if row is not None and (row[indices] >= 0).any():

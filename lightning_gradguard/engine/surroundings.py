@@ -25,6 +25,9 @@ class Surroundings:
     Args:
         readers: Those of the training step.
         deliver: Takes evidence that is judged at once.
+
+    Attributes:
+        awaits_step: Whether ``after_step`` has anything to do in this batch.
     """
 
     def __init__(self, readers: Readers, deliver: Callable[[object], object]) -> None:
@@ -39,7 +42,7 @@ class Surroundings:
         if wants(Saved):
             readers.checkpoints = self._attempt("checkpoints", CheckpointReader, module)
         self._epochs = 0
-        self._hooks_are_due = False
+        self._hooks_are_due = self.awaits_step = False
 
     def begin_batch(self, data: Any, index: int, last: bool) -> None:
         readers, planner = self._readers, self._planner
@@ -56,6 +59,7 @@ class Surroundings:
             self._attempt("batches", readers.batches.read, data, planner.step, index)
         if planner.reads_graph and self._inputs is not None:
             self._attempt("inputs", self._inputs.begin_training_batch)
+        self.awaits_step = self._hooks_are_due or planner.reads_graph
 
     def after_step(self) -> None:
         """From here until the next batch, only hooks call the model."""

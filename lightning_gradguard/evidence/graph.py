@@ -225,7 +225,7 @@ def _operation(node: Any, names: Mapping[int, str], gathered: Gathered) -> Opera
     shape = _shape(node, 0)
     if (leaf := gathered.leaf_at(node)) is not None:
         return Operation("Parameter" if isinstance(leaf, nn.Parameter) else "Leaf", shape, [], names.get(id(leaf), ""))
-    name, has_dims = _kind_of(type(node))
+    name, has_dims = _kind_of(node.__class__)
     return Operation(name, shape, dims=_dims(node, name) if has_dims else ())
 
 

@@ -81,7 +81,8 @@ class LossReader:
     def note_backward(self, loss: Tensor, loss_scale: Tensor | None) -> None:
         self._backwards += 1
         if self._backward_loss is None:
-            value = scalar(loss)
+            # A returned loss takes its place, so it is copied only if it is needed.
+            value = scalar(loss) if self._manual else loss
             self._backward_loss = value if value is None or loss_scale is None else value / loss_scale
 
     def note_batch(self, step: int, outputs: Any, divisor: int, closing: bool) -> None:
@@ -91,7 +92,9 @@ class LossReader:
         if backwards > 1 and not self._manual:
             outputs = backward_loss  # LBFGS returns the loss after its step, which hides the progress of the first
         value = loss_in(outputs)
-        value, factor = (backward_loss, 1) if value is None else (value, divisor)
+        value, factor = (
+            (backward_loss if self._manual else scalar(backward_loss), 1) if value is None else (value, divisor)
+        )
         self._ever_direct |= value is not None
         if not self._ever_direct:
             value = self._logged_loss()

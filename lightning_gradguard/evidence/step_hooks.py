@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import FrameType
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -17,8 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from lightning_gradguard.common.overlapping import overlapping
-
-Function = TypeVar("Function")
+from lightning_gradguard.common.uncompiled import uncompiled
 
 
 class StepListener(Protocol):
@@ -31,8 +30,6 @@ class StepListener(Protocol):
         """Whether it holds any of the run's parameters."""
 
 
-# Under manual optimization the hooks run inside `training_step`, where Dynamo would compile them.
-_uncompiled: Callable[[Function], Function] = torch.compiler.disable
 _lock = threading.RLock()
 _listeners: tuple[tuple[int, weakref.ref[StepListener]], ...] = ()
 _edges: dict[int, Callable[[Optimizer, bool], None]] = {}
@@ -89,7 +86,7 @@ def _listener(optimizer: Optimizer) -> StepListener | None:
     return next((each for each in listeners if each is not None and each.trains_with(optimizer)), None)
 
 
-@_uncompiled
+@uncompiled
 def _before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if note := _edges.get(threading.get_ident()):
         note(optimizer, True)
@@ -111,12 +108,12 @@ def _before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any])
     return (args[0], observed_closure, *args[2:]), kwargs
 
 
-@_uncompiled
+@uncompiled
 def _after_closure(listener: StepListener, optimizer: Optimizer) -> None:
     listener.before_update(optimizer)
 
 
-@_uncompiled
+@uncompiled
 def _after(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if (listener := _listener(optimizer)) is not None:
         listener.after_update(optimizer)
@@ -130,13 +127,13 @@ def after_each_backward(
     """Be told when a backward pass that reaches any of the parameters has ended, and of its loss."""
     queued, thread = False, threading.get_ident()
 
-    @_uncompiled
+    @uncompiled
     def finish() -> None:
         nonlocal queued
         queued = False
         callback(_running_loss(thread))
 
-    @_uncompiled
+    @uncompiled
     def queue(_: Tensor) -> None:
         nonlocal queued
         if not queued:

@@ -49,7 +49,7 @@ def preserved_randomness() -> Iterator[None]:
 
 def device_state(device: torch.device) -> Tensor | None:
     """That of an accelerator's generator, if it has one."""
-    read = getattr(getattr(torch, device.type, None), "get_rng_state", None)
+    read = None if device.type == "cpu" else getattr(getattr(torch, device.type, None), "get_rng_state", None)
     return None if read is None else read(device)
 
 

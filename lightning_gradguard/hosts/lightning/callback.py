@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 from weakref import WeakKeyDictionary
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import Self, override
 
 from lightning_gradguard.common.settings import SettingError
+from lightning_gradguard.common.uncompiled import uncompiled
 from lightning_gradguard.engine import format_1
 from lightning_gradguard.engine.engine import Engine
 from lightning_gradguard.engine.host import Host
@@ -233,19 +233,19 @@ class EngineCallback(EitherCallback):
 
     # Under manual optimization these three run inside `training_step`, where Dynamo would trace them.
     @override
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @uncompiled
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         if engine := self._engines.get(trainer):
             engine.before_backward(loss)
 
     @override
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @uncompiled
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if engine := self._engines.get(trainer):
             engine.after_backward()
 
     @override
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @uncompiled
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if engine := self._engines.get(trainer):
             engine.before_optimizer_step()

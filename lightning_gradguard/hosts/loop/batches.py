@@ -65,7 +65,7 @@ class Batches:
         self._training_code: set[int] = set()
         self._evaluating: dict[Site, bool] = {}
         self._relevant: dict[object, bool] = {}
-        self._evaluated, self._in_evaluation = 0, False
+        self._evaluated, self.in_evaluation = 0, False
         self._ungraded: Site = ()
 
     @_contained
@@ -73,7 +73,7 @@ class Batches:
         if inside_backward() or is_symbolic() or is_capturing() or not self._is_watched(module):
             return
         site, graded = present_site(), torch.is_grad_enabled()
-        if is_in_compiled_function(site):
+        if not (self._called and site in self._done) and is_in_compiled_function(site):
             return
         # An attack or a saliency map asks for the gradient of the input.
         for_input = module is self._root and any(isinstance(each, Tensor) and each.requires_grad for each in args)
@@ -98,14 +98,13 @@ class Batches:
 
     @_contained
     def after_call(self) -> None:
-        if self._in_evaluation:
-            self._in_evaluation = False
-            self._engine.end_validation_batch(None)
+        self.in_evaluation = False
+        self._engine.end_validation_batch(None)
 
     @_contained
     def before_backward(self, loss: Tensor) -> None:
         aside, self._aside = self._aside, False
-        if aside or inside_backward() or is_symbolic() or is_capturing():
+        if aside or inside_backward() or is_capturing():
             return
         site = present_site()
         if not self._recent and self._is_over(site):
@@ -202,8 +201,11 @@ class Batches:
 
     def _note_first_call(self, site: Site) -> None:
         kind = self._host.device.type if torch._C._is_any_autocast_enabled() else ""
-        caller = next(iter(frames_from(sys._getframe(), limit=1)), None)
-        self._host.course = Course(site, id(caller and caller.f_code), torch.get_autocast_dtype(kind) if kind else None)
+        if (last := self._host.course).first_call == site:
+            caller = last.caller
+        else:
+            caller = next((id(frame.f_code) for frame in frames_from(sys._getframe())), 0)
+        self._host.course = Course(site, caller, torch.get_autocast_dtype(kind) if kind else None)
 
     def _end_batch(self, loss: Tensor | None = None) -> None:
         """Probes run here, which may be inside the user's ``no_grad`` or ``autocast``."""
@@ -229,7 +231,7 @@ class Batches:
             if not self._evaluated:
                 self._engine.begin_validation()
             self._engine.begin_validation_batch(inputs, self._evaluated, 0)
-            self._evaluated, self._in_evaluation = self._evaluated + 1, True
+            self._evaluated, self.in_evaluation = self._evaluated + 1, True
 
     def _end_evaluation(self) -> None:
         if self._evaluated:

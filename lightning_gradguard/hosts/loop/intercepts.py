@@ -14,7 +14,6 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol, TypeVar
 
-import torch
 from torch import Tensor, nn
 from torch._dynamo.eval_frame import OptimizedModule
 from torch.amp.grad_scaler import GradScaler
@@ -22,6 +21,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
+from lightning_gradguard.common.uncompiled import uncompiled
 from lightning_gradguard.probing.internals import never_compile
 from lightning_gradguard.source.frames import TRANSPARENT
 from lightning_gradguard.tracing.mode import Enough
@@ -36,11 +36,13 @@ class Listener(Protocol):
     """``modules`` has the ``id`` of each module that it watches."""
 
     modules: Collection[int]
+    in_evaluation: bool
 
     def before_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Of one of them, or of a wrapper, from outside them all."""
 
-    def after_call(self) -> None: ...
+    def after_call(self) -> None:
+        """Only while it is ``in_evaluation``."""
 
     def before_backward(self, loss: Tensor) -> None: ...
 
@@ -87,7 +89,7 @@ def replaying() -> Iterator[None]:
         _thread.listener, _thread.replays = listener, False
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@uncompiled
 def tell(event: str, *arguments: Any) -> None:
     """What the listener itself runs is no event."""
     listener, _thread.listener = _thread.listener, None
@@ -127,7 +129,8 @@ def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return module._call_impl(*args, **kwargs)
     finally:
         _thread.in_call = False
-        tell("after_call")
+        if _thread.listener is not None and _thread.listener.in_evaluation:
+            tell("after_call")
 
 
 def _announcing(backward: Callable[..., None]) -> Callable[..., None]:

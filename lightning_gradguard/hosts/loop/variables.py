@@ -22,10 +22,10 @@ from lightning_gradguard.tracing.origins import Origin
 _MAX_ITEMS = 64
 
 
-def frames_from(frame: FrameType | None, limit: int | None = None) -> list[FrameType]:
+def frames_from(frame: FrameType | None) -> list[FrameType]:
     """Innermost first, without those of the frameworks."""
     frames: list[FrameType] = []
-    while frame is not None and len(frames) != limit:
+    while frame is not None:
         if origin_of(frame.f_code.co_filename) != "framework" and not is_forwarding(frame.f_code):
             frames.append(frame)
         frame = frame.f_back
