@@ -27,7 +27,7 @@ trainer:
           # With none, custom Functions and their callers are probed, and the other submodules in turn.
           modules: []
           # Each is probed in the first batch that calls it, and then at this interval.
-          # With null: 1000, and submodules that are not named take at most 0.1% of the time.
+          # With null: 1000, and submodules that are not named wait for room in the time budget.
           every_n_steps: null
           # Check second derivatives. With null: where training takes them through a custom Function.
           second_order: null
@@ -57,7 +57,7 @@ trainer:
 
         # Reports a sample's output that depends on the other samples of its batch by mistake.
         batch_mixing:
-          # The interval, after two early rounds. With null: 1000, stretched to cost at most 0.1% of the time.
+          # The interval, after two early rounds. With null: 1000, as far as the time budget allows.
           every_n_steps: null
           # A test that takes longer is given up.
           max_seconds: 10.0

@@ -82,7 +82,7 @@ class Finding:
     def in_one_line(self) -> str:
         """In the form that editors turn into a link."""
         place = f"{self.location}: " if self.location else ""
-        return f"{place}{self.severity}: {' '.join(self.message.split())} [{self.code}]"
+        return f"{place}{self.severity}: {' '.join(self.message.split())} ({self.code})"
 
     def as_html(self, unfolded: bool) -> str:
         """One line, which unfolds to the rest of the terminal's block."""

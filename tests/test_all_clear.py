@@ -95,7 +95,7 @@ def test_nor_when_no_parameter_had_a_gradient(check, nothing, healthy):
 
 def test_a_check_says_what_ignore_took_from_it(capsys):
     fit(ForgottenEncoder(), GradGuard(ignore="encoder"), steps=40)
-    assert "passed (apart from the ignored stale-weights)" in capsys.readouterr().err
+    assert "passed: StaleWeights (apart from the ignored stale-weights)" in capsys.readouterr().err
 
 
 class InputsNeedGradient(Classifier):

@@ -175,6 +175,7 @@ import sys
 sys.modules["lightning_gradguard"] = None
 sys.path.insert(0, {str(Path(__file__).parent)!r})
 from kit import *
+L.fabric.utilities.registry.entry_points = lambda group: []
 ForgottenEncoder.load_from_checkpoint("saved.ckpt")
 trainer = L.Trainer(**QUIET, max_steps=65)
 trainer.fit(ForgottenEncoder(), classification(), ckpt_path="saved.ckpt")

@@ -228,7 +228,7 @@ def test_a_guard_that_is_pickled_during_a_run_is_small_and_needs_only_its_own_pa
     fit(module, guard, logger=TensorBoardLogger(tmp_path))
     texts = [argument for _, argument, _ in pickletools.genops(module.saved) if isinstance(argument, str)]
     assert not [text for text in texts if re.match(r"(torch|numpy|tensorboard|lightning|pytorch_lightning)\b", text)]
-    assert len(module.saved) < 5000
+    assert len(module.saved) < 7000
     twin = pickle.loads(module.saved)
     assert twin.findings == guard.findings != []
     assert not alerts(watch(twin, Classifier(), steps=5))

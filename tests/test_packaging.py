@@ -88,7 +88,7 @@ class Model(L.LightningModule):
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
 
-L.Trainer(max_epochs=1, logger=False, accelerator="cpu").fit(Model(), list(torch.randn(9, 4, 2)))
+L.Trainer(max_epochs=1, logger=False, accelerator="cpu").fit(Model(), iter(torch.randn(9, 4, 2)))
 print(sorted(name for name in sys.modules if name.startswith("lightning_gradguard")))
 """
 

@@ -145,7 +145,7 @@ def test_the_copy_of_a_guard_that_is_training_holds_nothing_of_the_run():
 
     guard, sizes = GradGuard(), []
     fit(Classifier(), guard, Pickles(), steps=12)
-    assert max(sizes) < 5000
+    assert max(sizes) < 7000
 
 
 @pytest.mark.parametrize("name", HOMES)

@@ -243,7 +243,7 @@ class Observer:
 
     def _before_update(self, optimizer: Optimizer) -> None:
         readers, row = self._readers, self._readers.gradients.row
-        if self._manual and not (row is not None and self._passes and len(readers.optimizers.managed) == 1):
+        if self._manual and not (row is not None and self._passes and readers.optimizers.managed == [optimizer]):
             # The gradients of a direct `loss.backward()` first show here.
             indices = readers.table.indices(tensors_of(optimizer))
             if row is not None and (row[indices] >= 0).any():

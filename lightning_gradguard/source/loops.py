@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from lightning_gradguard.source.calls import call_at
 from lightning_gradguard.source.frames import Frame
+from lightning_gradguard.source.locate import syntax_of
 from lightning_gradguard.source.search import enclosing, expression_at, methods_of
 
 _EVALUATION = re.compile(
@@ -70,6 +71,12 @@ def assignment_before(frame: Frame, name: str, owner: type) -> Frame | None:
     earlier = [Frame(frame.code, at) for at in _stores(frame.code, name, attribute=False) if at < frame.instruction]
     # Of the branches of an `if`, any may have run.
     return earlier[-1] if earlier and (len(earlier) == 1 or not enclosing(earlier[-1], ast.If)) else None
+
+
+@lru_cache(maxsize=256)
+def asks_for_locals(code: CodeType) -> bool:
+    calls = (node for node in ast.walk(syntax_of(code) or ast.Pass()) if isinstance(node, ast.Call))
+    return syntax_of(code) is None or any(ast.unparse(call) in ("locals()", "vars()") for call in calls)
 
 
 def only_call_of(name: str, codes: Iterable[CodeType], model: type) -> Frame | None:

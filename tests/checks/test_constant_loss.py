@@ -200,7 +200,7 @@ def test_a_value_logged_once_is_not_taken_for_a_constant_one():
 
 def test_a_monitored_name_that_is_never_logged_is_skipped_not_passed(capsys):
     fit(Classifier(), ConstantLoss(monitor="acuracy"), steps=5)
-    assert "ConstantLoss  skipped (no finite value of `acuracy` was logged)" in capsys.readouterr().err
+    assert "ConstantLoss: skipped (no finite value of `acuracy` was logged)" in capsys.readouterr().err
 
 
 def test_a_triplet_loss_is_constant_because_another_optimizer_is_stepped():

@@ -267,7 +267,7 @@ def test_a_validation_is_traced_once_at_most_and_only_on_a_sign():
 
 def test_without_a_trace_it_does_not_pass(capsys):
     run(AlwaysDrops(), guard=GradGuard(trace=False))
-    assert "no batch of it can be traced" in capsys.readouterr().err
+    assert "no batch of it was traced" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("stage", ["validate", "test"])

@@ -438,7 +438,7 @@ def test_a_name_that_matches_nothing_raises_before_the_first_step():
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("modules", [3]),
+        ("modules", [0.5]),
         ("modules", ""),
         ("every_n_steps", 0),
         ("max_seconds", -1),

@@ -2,7 +2,7 @@ import pytest
 import torch
 from kit import Classifier, ManualClassifier, alerts, fit, marked_line, only
 
-from lightning_gradguard import GradGuard, UnclearedGradients
+from lightning_gradguard import UnclearedGradients
 
 
 def findings(model, steps=40):
@@ -84,9 +84,10 @@ def test_a_gradient_that_another_players_pass_adds_to_before_it_is_cleared_is_qu
     assert findings(Model()) == []
 
 
-def test_automatic_optimization_is_skipped_with_the_reason(capsys):
-    fit(Classifier(), GradGuard(), steps=3)
-    assert "skipped (Lightning clears the gradients itself)" in capsys.readouterr().err
+def test_automatic_optimization_is_skipped_with_the_reason():
+    fit(Classifier(), check := UnclearedGradients(), steps=3)
+    status = only(check.summary().checks)
+    assert (str(status), status.applies) == ("skipped (Lightning clears the gradients itself)", False)
 
 
 def test_stepping_on_every_batch_but_clearing_on_every_fourth_is_found():

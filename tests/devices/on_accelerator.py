@@ -123,11 +123,12 @@ def test_tensors_of_any_type_and_stride_travel_together():
 # Faults
 
 
-@pytest.mark.parametrize(("code", "example"), [pytest.param(*each, id=each[0]) for each in findings_page.examples()])
-def test_each_code_is_found_on_its_line(code, example):
-    if code == "lost-weights" and KIND == "standin":
-        pytest.skip("`torch.save` cannot write the stand-in's tensors")
+# `torch.save` cannot write the stand-in's tensors.
+EXAMPLES = [each for each in findings_page.examples() if (each[0], KIND) != ("lost-weights", "standin")]
 
+
+@pytest.mark.parametrize(("code", "example"), [pytest.param(*each, id=each[0]) for each in EXAMPLES])
+def test_each_code_is_found_on_its_line(code, example):
     class StopOnceFound(L.Callback):
         def on_train_batch_end(self, trainer, *_):
             self.guard = only([callback for callback in trainer.callbacks if isinstance(callback, GradGuard)])

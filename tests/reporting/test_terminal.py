@@ -83,7 +83,7 @@ def test_a_console_handler_neither_doubles_nor_hides_anything(name, level, print
 def test_the_summary_gives_each_open_finding_and_what_passed_and_leaves_out_what_cannot_apply(printed):
     finding = only(watch(GradGuard(), ForgottenEncoder(), steps=130).findings)
     _, line, passed, trains = printed().partition("GradGuard: ")[2].splitlines()
-    assert line == f"  {finding.location}: error: {finding.message} [stale-weights]"
+    assert line == f"  {finding.location}: error: {finding.message} (stale-weights)"
     assert passed.startswith("  passed: ConstantLoss, MissingGradients, GradCheck, ")
     assert ("UnclearedGradients" in passed, trains) == (False, "  trainable: all 195 weights")
 

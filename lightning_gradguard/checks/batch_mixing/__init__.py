@@ -22,7 +22,7 @@ class BatchMixing(Check):
 
     Args:
         every_n_steps: How often to look, besides the second and the 101st batch. By default every 1,000 steps, or
-            less often where that would take over 0.1% of the time.
+            less often where the budget for unasked work has no room.
         max_seconds: A look that takes longer is given up.
 
     Raises:

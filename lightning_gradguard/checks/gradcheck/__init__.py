@@ -29,7 +29,7 @@ class GradCheck(Check):
     Args:
         modules: Names as in ``named_modules``, or globs over them such as ``"blocks.*.attn"``.
         every_n_steps: How often to probe. With no modules named, rounds also begin in the first and the 101st batch.
-            By default every 1,000 steps, but only new Functions where more would take over 0.1% of the time.
+            By default every 1,000 steps, but only new Functions while the budget for unasked work has no room.
         second_order: Whether to check second derivatives. By default, where training takes them through a Function.
         exhaustive: Also run ``torch.autograd.gradcheck`` on the copy, where the Jacobian has at most ``max_elements``
             entries. It takes two forwards for every input and weight, and two backwards for every output.

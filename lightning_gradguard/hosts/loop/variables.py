@@ -43,7 +43,7 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
     if sys.version_info >= (3, 13) or not code.co_flags & inspect.CO_OPTIMIZED:
         return variables | dict(frame.f_locals)
     # Here a function has one copy of its variables. It is what `locals()` gave, and keeps alive what the user deletes.
-    if {"locals", "vars"}.isdisjoint(code.co_names):
+    if {"locals", "vars"}.isdisjoint(code.co_names) or not loops.asks_for_locals(code):
         variables |= (own := frame.f_locals)
         own.clear()
     return variables
