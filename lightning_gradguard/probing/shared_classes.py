@@ -18,6 +18,7 @@ from lightning_gradguard.probing.allowed import is_machinery
 _PUBLIC = (Tensor, torch.autograd.Function, *vars(nn).values(), *vars(torch.distributions).values())
 _TORCH_CLASSES = {base for each in _PUBLIC if isinstance(each, type) for base in each.__mro__[:-1]}
 _NOT_THE_USERS = ("lightning_gradguard.", "typing_extensions")  # the latter wraps what torch has deprecated
+_DEFINITION = re.compile(r"\n +(?:def )?(\w+)(?: =|[:(])")
 _PRINTING = {"__repr__", "__str__", "__format__"}
 # These make, find, compare, annotate or print an enum's members.
 _ENUM_BASICS = {"__new__", "__new_member__", "_new_member_", "__init__", "_generate_next_value_", "_missing_"}
@@ -79,8 +80,13 @@ def _is_users_module(name: str | None) -> bool:
     return name is not None and not (is_machinery(name) or name.startswith(_NOT_THE_USERS))
 
 
-@functools.cache
 def _defines(kind: type, name: str) -> bool:
     """Whether the file of the class defines the name. Without the file, it is taken to."""
-    source = "".join(linecache.getlines(getattr(sys.modules.get(kind.__module__), "__file__", None) or ""))
-    return not source or re.search(rf"^ +(def )?{re.escape(name)}( =|[:(])", source, re.MULTILINE) is not None
+    names = _names_in(getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
+    return names is None or name in names
+
+
+@functools.cache
+def _names_in(file: str) -> frozenset[str] | None:
+    source = "".join(linecache.getlines(file))
+    return frozenset(_DEFINITION.findall(source)) if source else None

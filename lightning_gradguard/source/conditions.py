@@ -56,12 +56,18 @@ def steps_in_phases(kind: type) -> bool:
 
 def scheduler_steps_in(kind: type) -> list[bool]:
     """For each function outside the set-up that may step a scheduler, whether it tests the epoch or the step."""
-    definitions = (syntax_of(code) for code in functions_of(kind) if not code.co_name.startswith("configure_"))
+    codes = (code for code in functions_of(kind) if not code.co_name.startswith("configure_"))
+    definitions = (syntax_of(code) for code in codes if _may_name_a_step(code))
     return [
         any(_phases(each) or _COUNTER.search(ast.unparse(each)) for each in nodes if isinstance(each, ast.Compare))
         for nodes in (list(ast.walk(definition)) for definition in definitions if definition)
         if any(_may_advance(ast.unparse(each)) for each in nodes if isinstance(each, ast.Attribute))
     ]
+
+
+def _may_name_a_step(code: CodeType) -> bool:
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    return any(_may_advance(name) for name in code.co_names) or any(map(_may_name_a_step, inner))
 
 
 def _may_advance(attribute: str) -> bool:

@@ -38,6 +38,13 @@ class SourceFile:
         return _parse("".join(self.lines))
 
     @cached_property
+    def functions(self) -> list[ast.FunctionDef | ast.AsyncFunctionDef]:
+        pending: list[ast.AST] = [self.tree] if self.tree else []
+        for node in pending:  # no expression holds a `def`
+            pending += (each for each in ast.iter_child_nodes(node) if not isinstance(each, ast.expr))
+        return [node for node in pending if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
+
+    @cached_property
     def _compiled(self) -> dict[tuple[str, int], list[CodeType]]:
         found: dict[tuple[str, int], list[CodeType]] = {}
         if (tree := _parse("".join(self.lines))) is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import linecache
 import re
 from collections.abc import Iterable, Iterator
 from types import CodeType
@@ -38,12 +39,21 @@ def hooks_that_evaluate(kinds: Iterable[type]) -> set[str]:
     """The names of the training hooks that may call the model, by themselves or through a function that they name."""
     found = set()
     for kind in kinds:
-        texts = {code: _text(code) for code in functions_of(kind)}
-        for code in (code for code in texts if code.co_name.startswith("on_train")):
-            reached = [text for other, text in texts.items() if other is code or other.co_name in code.co_names]
-            evaluates = _EVALUATES.search(" ".join(reached)) and _passes_something_on(code)
+        # Names are at hand, whereas the source of a library's class takes long to parse.
+        codes = list(functions_of(kind))
+        for code in (code for code in codes if code.co_name.startswith("on_train")):
+            reached = [other for other in codes if other is code or other.co_name in code.co_names]
+            words = (word for each in reached for word in (each.co_name, *each.co_names, *each.co_varnames))
+            evaluates = _EVALUATES.search(" ".join([*words, *map(_decorators, reached)])) and _passes_something_on(code)
             found |= {code.co_name} if evaluates else set()
     return found
+
+
+def _decorators(code: CodeType) -> str:
+    """Its code begins at the first, and its body after the last."""
+    body = min((line for _, _, line in code.co_lines() if line and line > code.co_firstlineno), default=0)
+    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 : body]
+    return "".join(line for line in lines if line.lstrip().startswith("@"))
 
 
 def _passes_something_on(code: CodeType) -> bool:

@@ -71,11 +71,7 @@ def _syntax_of(code: CodeType, file: str) -> FunctionNode | None:
         script: Any = ast.parse("def script(): pass").body[0]
         script.body = [node for node in source.tree.body if not isinstance(node, FunctionNode | ast.ClassDef)]
         return cast(FunctionNode, script)
-    around = [
-        node
-        for node in ast.walk(source.tree)
-        if isinstance(node, FunctionNode) and _first_line(node) <= code.co_firstlineno <= (node.end_lineno or 0)
-    ]
+    around = [node for node in source.functions if _first_line(node) <= code.co_firstlineno <= (node.end_lineno or 0)]
     return max(around, key=_first_line, default=None)
 
 

@@ -26,12 +26,13 @@ from lightning_gradguard.hosts.lightning.host import TrainerHost, accumulates
 from lightning_gradguard.hosts.lightning.packages import EitherCallback
 from lightning_gradguard.hosts.lightning.strategies import at_worker_exit
 from lightning_gradguard.hosts.lightning.testing_stage import EvaluationWatch
-from lightning_gradguard.hosts.loop.host import Models
-from lightning_gradguard.hosts.loop.watch import Watch
 from lightning_gradguard.reporting.summary import Summary
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
+
+    from lightning_gradguard.hosts.loop.host import Models
+    from lightning_gradguard.hosts.loop.watch import Watch
 
 PICKLE_FORMAT = 2
 # Lightning attaches these bound methods of the module to every callback.
@@ -162,6 +163,8 @@ class EngineCallback(EitherCallback):
                     loss_function(model(x), y).backward()
                     optimizer.step()
         """
+        from lightning_gradguard.hosts.loop.watch import Watch  # under a Trainer, its import would be wasted
+
         return Watch(self, model, log_dir, self._start_engine)
 
     def _start_engine(self, key: object, host: Host) -> Engine:
