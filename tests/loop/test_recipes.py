@@ -142,6 +142,16 @@ def an_attack_after_training(model):
 
 
 @recipe
+def a_backward_pass_for_each_loss(model):
+    optimizer = adam(model)
+    for x, y in batches():
+        optimizer.zero_grad()
+        for half in F.cross_entropy(model(x), y, reduction="none").chunk(2):
+            half.mean().backward(retain_graph=True)
+        optimizer.step()
+
+
+@recipe
 def recomputation(model):
     optimizer = adam(model)
     for x, y in batches():

@@ -48,7 +48,11 @@ def _contained(method: Method) -> Method:
 
 
 class Batches:
-    """See ``intercepts.Listener``."""
+    """See ``intercepts.Listener``.
+
+    A batch is *paused* once its work is done and something else runs, such as a loader or an evaluation. It is *late*
+    if it is known only by its backward pass. A call *aside* is followed by a backward pass that is no training.
+    """
 
     def __init__(self, host: LoopHost, engine: Engine) -> None:
         self._host, self._engine = host, engine
@@ -60,7 +64,7 @@ class Batches:
         self._done: set[Site] = set()
         self._recent: set[Site] = set()
         # Only the first call of a step's closure can begin a batch.
-        self._steps, self._closure_ran = 0, False
+        self._in_step = self._closure_ran = False
         self._last_stepped = self._closing_optimizer = 0
         self._training_code: set[int] = set()
         self._evaluating: dict[Site, bool] = {}
@@ -94,7 +98,7 @@ class Batches:
                 self._note_first_call(site)
             self._recent.add(site)
             self._trained |= module.training
-            self._called, self._closure_ran = True, self._steps > 0
+            self._called, self._closure_ran = True, self._in_step
 
     @_contained
     def after_call(self) -> None:
@@ -107,13 +111,15 @@ class Batches:
         if aside or inside_backward() or is_capturing():
             return
         site = present_site()
-        if not self._recent and self._is_over(site):
+        # One forward pass may have several losses, whose backward passes a loop runs.
+        goes_on = self._called and not (self._just_stepped or self._paused) and self._is_open
+        if not self._recent and not goes_on and self._is_over(site):
             if not self._reaches_model(site, loss):
                 self._host.foreign_passes += 1
                 return
             self._begin(self._ungraded, (), {}, late=True)
         self._recent.add(site)
-        self._closure_ran, self._host.course.backward = self._steps > 0, site
+        self._closure_ran, self._host.course.backward = self._in_step, site
         self._note_progress(stepped=False)
         self._in_backward = True
         self._engine.before_backward(loss)
@@ -126,9 +132,7 @@ class Batches:
 
     @_contained
     def note_step(self, optimizer: Optimizer, begins: bool) -> None:
-        # An optimizer may step another, and one that raises never ends.
-        self._steps = self._steps + 1 if begins and id(optimizer) != self._last_stepped else int(begins)
-        self._last_stepped = id(optimizer)
+        self._in_step, self._last_stepped = begins, id(optimizer)
         if begins:
             self._closure_ran = False
         elif self._is_open and not inside_backward() and not is_capturing():
