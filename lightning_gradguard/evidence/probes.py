@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -23,7 +24,7 @@ from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.capture import Capture, watchable
 from lightning_gradguard.probing.copying import tensors_in
 from lightning_gradguard.probing.functions import Uses
-from lightning_gradguard.probing.limits import Budget
+from lightning_gradguard.probing.limits import MAX_SECONDS, TOO_SLOW, Budget
 from lightning_gradguard.probing.reach import Reach, Returned
 from lightning_gradguard.probing.verdicts import Judgement
 from lightning_gradguard.probing.watching import obstacle as why_calls_are_unseen
@@ -34,6 +35,8 @@ from lightning_gradguard.tracing.operations import tensors_of_batch
 
 # A round has this many batches to find a submodule that is called and has a gradient.
 _ROUND = 6
+# A probe with default settings may take the longer of these.
+_UNASKED_SECONDS, _UNASKED_BATCHES = 2.0, 30
 _FOR_A_FUNCTION = "`probe()`, or call it from a submodule that is named in `GradCheck(modules=...)`"
 _SHARDED = "its weights are sharded across ranks"
 
@@ -104,6 +107,7 @@ class _ProbeReader(RoundReader):
         super().__init__(module, sharded)
         self._options = options
         self._batch_size: int | None = None
+        self._unasked_seconds = math.inf
         self._survey = FunctionSurvey(self._note_reach)
 
     def _running(self) -> Iterable[Returned | None]:
@@ -119,6 +123,7 @@ class _ProbeReader(RoundReader):
 
     def _probe(self, target: _Target) -> Probe:
         budget = Budget(self._options.max_seconds, target.max_elements)
+        budget.unasked_seconds = self._unasked_seconds
         if target.call is None:
             judgement = Judgement("inconclusive", target.obstacle)
         else:
@@ -230,7 +235,8 @@ class DefaultProbeReader(_ProbeReader):
         self._routine_limit = min(options.max_elements, options.max_routine_elements)
         self._obstacle = ""
         self._age = _ROUND
-        self._turn = 0
+        self._turn, self._batch_began = 0, 0.0
+        self._slow: set[str] = set()
         self._done: set[str] = set()
         self._impure: set[str] = set()
         self._culprits: dict[str, str] = {}
@@ -253,6 +259,7 @@ class DefaultProbeReader(_ProbeReader):
 
     def begin_batch(self, data: Any, cleanup: ExitStack) -> None:
         self._uses = self._in_turn = None
+        self._batch_began = time.process_time()
         if self._compiled:
             return
         self._note_batch_size(data)
@@ -276,13 +283,18 @@ class DefaultProbeReader(_ProbeReader):
 
     def take(self, step: int) -> Probes:
         asks_more = self._survey.end_batch(self._uses.called if self._uses else ())
+        if self._options.max_seconds == MAX_SECONDS and not (self._options.exhaustive or self._options.every_n_steps):
+            self._unasked_seconds = max(_UNASKED_SECONDS, _UNASKED_BATCHES * (time.process_time() - self._batch_began))
         targets, self._skipped = self._skipped, []
         probes: dict[str, Probe] = {}
         for target in (*targets, *self._function_targets(), *self._module_targets()):
-            if target.subject not in {*probes, *self._impure} and not self._surrounds_a_culprit(target):
+            known = target.subject in {*probes, *self._impure} or self._is_slow(target)
+            if not known and not self._surrounds_a_culprit(target):
                 probe = probes[target.subject] = self._probe(target)
                 if probe.judgement.impure:
                     self._impure.add(target.subject)
+                elif TOO_SLOW in probe.result.reason:
+                    self._slow |= {target.subject, target.module} - {""}
                 elif probe.result.verdict == "failed":
                     self._culprits[target.subject] = probe.culprit
                 elif probe.result.verdict == "passed":
@@ -299,6 +311,13 @@ class DefaultProbeReader(_ProbeReader):
         awaited = "" if too_soon else why_calls_are_unseen() or self._survey.unprobed
         in_use = None if self._compiled else self._survey.in_use
         return Probes(list(probes.values()), obstacle=self._obstacle or too_soon, awaited=awaited, functions=in_use)
+
+    def _is_slow(self, target: _Target) -> bool:
+        """A module around a slow part is slower still."""
+        is_module = target.call is not None and target.call.function is None
+        return target.subject in self._slow or (
+            is_module and any(names.is_within(s, target.module) for s in self._slow)
+        )
 
     def _surrounds_a_culprit(self, target: _Target) -> bool:
         """Such a module would only fail again, after comparing each of its weights."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import textwrap
 import time
 from collections.abc import Iterable
@@ -15,6 +16,7 @@ from lightning_gradguard.probing import internals, shared_classes
 
 MAX_SECONDS = 30.0
 MAX_ELEMENTS = 20_000_000
+TOO_SLOW = "it takes too long for a probe that nobody has asked for; name it in `GradCheck(modules=...)`"
 
 # Intermediate results may fill this many times the room of the weights and inputs.
 _WORKSPACE = 8
@@ -38,6 +40,7 @@ class Budget:
 
     Attributes:
         confined: Whether copies are cut off from all that is not plainly pure.
+        unasked_seconds: The CPU time after which a probe that nobody has asked for ends.
         refusal: Why the present evaluation was stopped. It stays here, since a forward may catch the exception.
     """
 
@@ -46,7 +49,8 @@ class Budget:
         self.max_elements = max_elements
         self.confined = True
         self.refusal: Inconclusive | None = None
-        self._started = time.perf_counter()
+        self.unasked_seconds = math.inf
+        self._started, self._cpu_before = time.perf_counter(), time.thread_time()
         self._fetched: dict[int, tuple[Tensor, Tensor]] = {}
         self._fetched_elements = 0
 
@@ -64,8 +68,10 @@ class Budget:
         raise refusal
 
     def check_time(self) -> None:
-        if self.seconds > self.max_seconds:
+        if (seconds := self.seconds) > self.max_seconds:
             self.refuse(OverBudget(f"it takes longer than `max_seconds={self.max_seconds:g}`"))
+        if seconds > self.unasked_seconds and time.thread_time() - self._cpu_before > self.unasked_seconds:
+            self.refuse(OverBudget(TOO_SLOW))
 
     def check_size(self, elements: int) -> None:
         if elements > self.max_elements:

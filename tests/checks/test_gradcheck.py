@@ -475,3 +475,13 @@ def test_a_second_round_waits_for_its_share_of_the_time_unless_it_is_cheap_or_ne
     if at_zero:
         torch.nn.init.zeros_(model.head.weight)
     assert len(watch(GradCheck(), model, steps=110).probes) == probes
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_slow_probe_is_given_up_once_unless_it_was_asked_for(named, monkeypatch):
+    monkeypatch.setattr("lightning_gradguard.evidence.probes._UNASKED_SECONDS", 0)
+    monkeypatch.setattr("lightning_gradguard.evidence.probes._UNASKED_BATCHES", 0)
+    probes = watch(GradCheck(modules=["head"] * named), Classifier(), steps=5).probes
+    assert [(probe.verdict, "too long" in probe.reason) for probe in probes] == [
+        ("passed", False) if named else ("inconclusive", True)
+    ]
