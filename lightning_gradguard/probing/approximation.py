@@ -13,7 +13,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from lightning_gradguard.probing.copying import operands_in
 from lightning_gradguard.probing.differences import Comparison
 from lightning_gradguard.probing.experiment import Experiment
-from lightning_gradguard.probing.limits import OverBudget
+from lightning_gradguard.probing.limits import TOO_SLOW, OverBudget
 from lightning_gradguard.tracing.custom_functions import inside_custom_forward
 
 # About what a few operations in bfloat16 do to any gradient.
@@ -30,7 +30,10 @@ def why_approximate(comparison: Comparison, experiment: Experiment) -> str:
         iterates = is_iterative(experiment)
         if not all(comparison.is_within(each, _SOLVER if iterates else _ROUNDING) for each in experiment.variables):
             return ""
-    except OverBudget:  # the failure is already proven
+    except OverBudget as limit:
+        # The mismatch is proven, but nobody has asked to hear of one that may be slight.
+        if str(limit) == TOO_SLOW:
+            raise
         return ""
     if iterates:
         return "its forward iterates, and a solver's gradient is only as exact as its solution"

@@ -17,6 +17,7 @@ from lightning_gradguard.probing.limits import Budget, Inconclusive, NotPure, Ov
 from lightning_gradguard.probing.parts import parts_of
 from lightning_gradguard.probing.randomness import private_generator
 from lightning_gradguard.probing.stops import HeldStops
+from lightning_gradguard.source.frames import origin_of
 from lightning_gradguard.source.locate import locate_function, locate_stack
 
 # Further wrong gradients add time, and nothing to the diagnosis.
@@ -192,7 +193,11 @@ def _explain(
         return _deliberate("it changes a gradient with a hook on a tensor")
     reason = "; ".join(patterns.describe(comparison, variable) for variable in wrong)
     judgement = blame(call, reason, guess=all(patterns.may_be_meant(comparison, variable) for variable in wrong))
-    excuse = why_approximate(comparison, experiment)
+    in_library = judgement.location is not None and origin_of(judgement.location.file) == "library"
+    if in_library and is_iterative(experiment):
+        excuse = "a library's solver is only as exact as its tolerances"
+    else:
+        excuse = why_approximate(comparison, experiment)
     return replace(judgement, reason=f"{reason}; {excuse}", approximate=True) if excuse else judgement
 
 

@@ -1,6 +1,9 @@
 """`GradCheck` finds what training uses, says what it has not judged, and leaves alone what has no consequence."""
 
+import inspect
+import runpy
 import sys
+from pathlib import Path
 
 import lightning as L
 import pytest
@@ -233,3 +236,16 @@ def test_weights_that_are_passed_beside_their_module_are_the_same_weights(factor
 
     probes = watch(GradCheck(), Model(), steps=8).probes
     assert [probe.verdict for probe in probes if probe.subject == "Recomputes"] == [verdict]
+
+
+@pytest.mark.parametrize(("folder", "codes"), [("own", ["wrong-gradient"]), ("site-packages", [])])
+def test_a_librarys_solver_may_be_as_inexact_as_its_tolerances(folder, codes):
+    Path(folder).mkdir()
+    (file := Path(folder, "solver.py").resolve()).write_text(f"import torch\n{inspect.getsource(Adjoint)}")
+    solver = runpy.run_path(str(file))["Adjoint"]
+
+    class Model(Classifier):
+        def forward(self, x):
+            return self.head(solver.apply(self.encoder(x), 1.3))
+
+    assert [finding.code for finding in alerts(watch(GradCheck(), Model(), steps=4))] == codes

@@ -16,6 +16,7 @@ from lightning_gradguard import Check, GradCheck, GradGuard
 
 
 @pytest.mark.skipif(not hasattr(torch._C, "_acc"), reason="this torch cannot have a device that is written in Python")
+@pytest.mark.timeout(900)
 def test_all_that_must_hold_on_an_accelerator_holds_on_the_stand_in():
     command = [
         sys.executable,
