@@ -8,7 +8,19 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
-from kit import QUIET, Classifier, ManualClassifier, classification, fit, marked_line, only, skipped, status_of, watch
+from kit import (
+    QUIET,
+    Classifier,
+    ManualClassifier,
+    alerts,
+    classification,
+    fit,
+    marked_line,
+    only,
+    skipped,
+    status_of,
+    watch,
+)
 from probing.subjects import Adjoint, Apply, Cube, FrozenSlope, float32_only, function_with
 from torch import nn
 from torch.utils.checkpoint import checkpoint
