@@ -27,7 +27,7 @@ def test_it_is_said_once_and_healthy_training_gets_nothing_else(name, capsys):
     printed = capsys.readouterr().err
     assert printed.count("[check-skipped]") == 1
     assert "skipped" in only([line for line in printed.splitlines() if "MissingGradients" in line])
-    assert "passed" not in printed.replace("ConstantLoss        passed", "")
+    assert [line for line in printed.splitlines() if "passed" in line] == ["  passed: ConstantLoss"]
 
 
 def test_a_loss_that_turns_nan_is_an_error():
