@@ -14,6 +14,7 @@ Other = TypeVar("Other")
 
 # Tensors travel joined, which takes this much memory on their device.
 _BYTES_AT_ONCE = 32 * 2**20
+_OF_NUMPY = frozenset({torch.float32, torch.float64, torch.int32, torch.int64, torch.bool})
 
 
 class Pending(Generic[Result]):
@@ -52,6 +53,8 @@ def results(pending: Sequence[Pending[Result]]) -> list[Result]:
 
 def bring(pending: Sequence[Pending[Any]]) -> None:
     """Wait once for their numbers, so that finishing them takes no further wait."""
+    if not pending:
+        return
     distinct = {id(each.parts): each.parts for each in pending}.values()
     places = [(parts, at) for parts in distinct for at, part in enumerate(parts) if isinstance(part, Tensor)]
     for (parts, at), tensor in zip(places, to_cpu([parts[at] for parts, at in places]), strict=True):
@@ -119,4 +122,4 @@ def _bytes_of(tensor: Tensor) -> Tensor:
 
 
 def _array(tensor: Tensor) -> Any:
-    return np.array(tensor.detach().double().numpy())
+    return (tensor if tensor.dtype in _OF_NUMPY else tensor.double()).numpy(force=True).astype(np.float64)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -24,9 +26,14 @@ def points_of(steps: NDArray[np.int64], values: NDArray[np.float64]) -> Points:
 
 def merged(points: Points, first: int, width: int) -> Points:
     """One point for each column, where columns of ``width`` steps begin at step ``first``."""
-    _, starts = np.unique((points[:, FIRST] - first) // width, return_index=True)
+    starts = starts_of((points[:, FIRST] - first) // width)
     with np.errstate(over="ignore", invalid="ignore"):
         return np.column_stack([merge.reduceat(points[:, field], starts) for field, merge in enumerate(_MERGES)])
+
+
+def starts_of(columns: NDArray[Any]) -> NDArray[np.intp]:
+    """Where each run of equal numbers begins."""
+    return np.flatnonzero(columns != np.concatenate([[np.nan], columns[:-1]]))
 
 
 def between(points: Points, begin: float, end: float) -> Points:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -84,7 +84,8 @@ class Engine:
         self._joint: JointTracing | None = None
         self._state: dict[str, Any] = {}
         self._started = self._ended = self.finished = self._cut_short = False
-        self._edges, self._outset = (False, False), Outset()
+        self._edges: tuple[bool, bool] | None = None
+        self._outset = Outset()
         self._resumed_from: Contents | None = None
         self._lost_at: int | None = None
         self.origins, self._setting_up, self._listening = Origins(), ExitStack(), ExitStack()
@@ -115,13 +116,11 @@ class Engine:
             self.release()
             with self._failures.undisturbed():
                 self._failures.attempt(_ITSELF, self._start)
-        self._edges = index == 0, last
+        self._edges = (index == 0, last) if last or not index else None
         if self._resumed_from is not None:
             contents, self._resumed_from = self._resumed_from, None
             self._around(Surroundings.examine_resume, contents)
-        self._around(Surroundings.begin_batch, data, index, last)
-        if not self._planner.resting:
-            self._observe(Observer.begin_batch, data, index)
+        self._observe(Observer.begin_batch, data, index, last)
 
     def before_backward(self, loss: Tensor) -> None:
         if not self._planner.resting:
@@ -130,17 +129,21 @@ class Engine:
     def after_backward(self) -> None:
         if not self._planner.resting:
             self._observe(Observer.after_backward)
-        self._read_edge_of_epoch()
+        if self._edges is not None:
+            self._read_edge_of_epoch(*self._edges)
 
     def before_optimizer_step(self) -> None:
         if self._planner.continues_step:
             self._observe(Observer.before_optimizer_step)
 
     def end_batch(self, outputs: Any) -> None:
-        self._read_edge_of_epoch()
+        if self._edges is not None:
+            self._read_edge_of_epoch(*self._edges)
         self._observe(Observer.note_loss if self._planner.resting else self._end_batch, outputs)
         if self._planner.closing:
-            self._close_window(final=False)
+            # Holding signals back once is quicker, but they must get through while a rank waits for others.
+            with nullcontext() if self._ranks.connected else self._failures.undisturbed():
+                self._close_window(final=False)
             self._act()
         if self._running is not None and self._running[0].around.awaits_step:
             self._around(Surroundings.after_step)
@@ -285,11 +288,10 @@ class Engine:
         self._listening.callback(self._running[0].around.release)
         self._listening.enter_context(step_hooks.listening(self._running[0]))
 
-    def _read_edge_of_epoch(self) -> None:
+    def _read_edge_of_epoch(self, begins: bool, ends: bool) -> None:
         """Once in a batch: after its first backward pass, or at its end if none was announced."""
-        if (edges := self._edges) != (False, False):
-            self._edges = False, False
-            self._observe(Observer.read_edge_of_epoch, *edges)
+        self._edges = None
+        self._observe(Observer.read_edge_of_epoch, begins, ends)
 
     def _end_batch(self, observer: Observer, outputs: Any) -> None:
         observer.end_batch(outputs)
@@ -298,11 +300,10 @@ class Engine:
         if self._joint is not None and (explained := self._failures.attempt("tracer", self._joint.explained)):
             self._judge_at_once(explained[0], step=explained[1])
         # Pieces of sharded gradients are counted when the ranks next meet.
-        if readers.histograms is not None and not readers.setup.sharded and (samples := readers.histograms.take()):
+        if readers.histograms is not None and readers.histograms.samples and not readers.setup.sharded:
             with self._failures.undisturbed(), self._planner.allowance.spending():
-                self._reports.histograms(
-                    self._failures.attempt("histograms", merged, samples) or [], readers.histograms
-                )
+                histograms = self._failures.attempt("histograms", merged, readers.histograms.take())
+                self._reports.histograms(histograms or [], readers.histograms)
 
     def _judge_at_once(self, record: object, run_is_ending: bool = False, step: int | None = None) -> bool:
         """Says whether it gave symptoms, and all of them are ignored."""

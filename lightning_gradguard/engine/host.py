@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.engine.ranks import Ranks
 from lightning_gradguard.evidence.model import Plan
 from lightning_gradguard.evidence.optimizers import Schedulers
@@ -19,7 +20,7 @@ from lightning_gradguard.reporting.report import Writer
 from lightning_gradguard.tracing.recorder import Recorder
 
 
-@dataclass(frozen=True)
+@record
 class Setup:
     """What is known when the first batch begins.
 

@@ -58,10 +58,10 @@ class Incidents:
         self._told: set[Fate] = set()
         self._ignores, self._told_at, self._replays = ignores, 0, 0
         self._kinds: set[tuple[str, ...]] = set()
-        self._crashing = self._unapplied = False
+        self._unapplied, self._crashing_at = False, 0
 
     def begin_batch(self) -> None:
-        self._crashing = False
+        """Needed only if updates are dropped."""
         if self._backup is not None and not self._planner.continues_step:
             self._backup.save(search=self._planner.closing)
 
@@ -99,11 +99,11 @@ class Incidents:
         return True
 
     def no_graph(self, passes: int, loss: Tensor | None) -> None:
-        self._crashing = True
+        self._crashing_at = self._planner.batches
         self._crash(crashes.NO_GRAPH, self._readers.table.trainable(), passes, loss)
 
     def on_exception(self, exception: BaseException, data: Any, passes: int) -> None:
-        if self._crashing:
+        if self._crashing_at == self._planner.batches:
             return
         # A direct `loss.backward()` passes no hook on its way to this error.
         if crashes.means_no_graph(exception):
@@ -112,6 +112,7 @@ class Incidents:
             self._tell("raised", data, passes)
 
     def end_batch(self, had_backward: bool) -> None:
+        """Needed only if updates are dropped, or one is ``pending``."""
         # A step that meets a NaN may also return None.
         if self._backup is not None and (self.pending or not had_backward) and self.lost_at is None:
             self._backup.restore_spoiled(but=lambda name: self._is_ignored([name]))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.engine.planner import Planner
 from lightning_gradguard.evidence.non_finite import NonFiniteStep
 from lightning_gradguard.evidence.traces import Suspicion
@@ -14,7 +15,7 @@ _OTHERS, _NAN = "other ranks", "non-finite step"
 _BATCHES_AFTER_NAN = 4
 
 
-@dataclass(frozen=True)
+@record
 class Wishes:
     """What one rank tells the others.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, Protocol
 
 from lightning_gradguard.common.settings import SettingError
@@ -16,6 +17,8 @@ from lightning_gradguard.evidence.gradients import Gradients
 from lightning_gradguard.evidence.traces import Traces
 from lightning_gradguard.findings import CheckStatus, Finding
 from lightning_gradguard.signals import Recovery, Symptom, Undecided
+
+_STANDING = attrgetter("judged", "doubt", "progress")
 
 
 class AnyCheck(Protocol):
@@ -65,6 +68,8 @@ class Judge:
         self._by_check = [[RunningRule(*named) for named in check._rules().items()] for check in self.checks]
         self.rules = {rule.name: rule for rules in self._by_check for rule in rules}
         self._rechecks: dict[str, Recheck] = {}
+        self._basis: list[object] = []
+        self._statuses: list[CheckStatus] = []
 
     def wants(self, kind: type) -> bool:
         return kind not in self.missing and any(kind in rule.needs for rule in self.rules.values())
@@ -73,21 +78,23 @@ class Judge:
         signals: list[Symptom | Recovery] = []
         if not self._saw_gradient and Gradients in evidence:
             self._saw_gradient = not (evidence[Gradients].norms <= 0).all()
+        known = {**evidence, Traces: None}  # each rule gets its own
         for name, rule in self.rules.items():
-            said = self._run(rule, name, evidence, final)
+            said = self._run(rule, name, known, final)
             if (recheck := self._rechecks.get(name)) is not None:
-                said = recheck.combine(said, self._run(recheck.fresh, f"{name}, afresh", evidence, final))
+                said = recheck.combine(said, self._run(recheck.fresh, f"{name}, afresh", known, final))
                 if not recheck.unconfirmed:
                     del self._rechecks[name]
                     self._planner.suspect(f"{name}, afresh", ())
             signals += said
         return signals
 
-    def _run(self, rule: RunningRule, asker: str, evidence: Evidence, final: bool) -> list[Symptom | Recovery]:
+    def _run(self, rule: RunningRule, asker: str, known: dict[type, Any], final: bool) -> list[Symptom | Recovery]:
         """``asker`` is the name under which its traces are kept."""
-        known = {**evidence, Traces: self._planner.traces_for(asker, final)} if Traces in rule.needs else evidence
         if not rule.is_due(known):
             return []
+        if Traces in rule.needs:
+            known[Traces] = self._planner.traces_for(asker, final)
         said = self._failures.attempt(rule.name, rule.judge, known) or []
         self._planner.suspect(asker, () if rule.name in self._failures.failed else rule.suspicions)
         return said
@@ -115,11 +122,17 @@ class Judge:
         self, findings: Sequence[Finding], explained: Mapping[str, str], ignored: Collection[str]
     ) -> list[CheckStatus]:
         """``ignored`` has the codes of the warnings and errors that were dropped."""
-        return [
-            _found(check, findings, explained) or self._without_finding(check, rules, findings, ignored)
-            for check, rules in zip(self.checks, self._by_check, strict=True)
-            if check.codes
-        ]
+        # Once the first windows are over, these seldom change.
+        basis: list[object] = [*findings, dict(explained), set(ignored), dict(self.missing), len(self._failures.failed)]
+        basis += [self._saw_gradient, *map(_STANDING, self.rules.values())]
+        if basis != self._basis:
+            self._basis = basis
+            self._statuses = [
+                _found(check, findings, explained) or self._without_finding(check, rules, findings, ignored)
+                for check, rules in zip(self.checks, self._by_check, strict=True)
+                if check.codes
+            ]
+        return list(self._statuses)
 
     def _without_finding(
         self, check: AnyCheck, rules: Sequence[RunningRule], findings: Sequence[Finding], ignored: Collection[str]

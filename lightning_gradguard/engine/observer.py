@@ -21,6 +21,7 @@ from lightning_gradguard.evidence import step_hooks
 from lightning_gradguard.evidence.baseline import over_chance
 from lightning_gradguard.evidence.model import is_compiled
 from lightning_gradguard.evidence.optimizers import tensors_of
+from lightning_gradguard.tracing.record import Trace
 
 # A step whose gradient is this large is inspected out of turn, to see what clipping leaves of it.
 _LARGE_NORM = 1e3
@@ -46,7 +47,7 @@ class Observer:
         self._host, self._planner, self._failures = readers.host, readers.planner, readers.failures
         self._attempt = self._failures.attempt
         self._manual, self._readable = self._host.manual, not readers.setup.unreadable
-        self._may_capture = self._host.device.type != "cpu"
+        self._may_capture, self._drops = self._host.device.type != "cpu", readers.model.drops_non_finite_updates
         self.around = Surroundings(readers, deliver)
         self._data: Any = None
         self._cleanup = ExitStack()
@@ -56,24 +57,31 @@ class Observer:
         self._in_batch = self._watches_updates = self._captured = False
         self._unread_backward = self._ever_hooked = self._announced = self._backward_is_direct = False
 
-    def begin_batch(self, data: Any, index: int) -> None:
+    def begin_batch(self, data: Any, index: int, last: bool) -> None:
         readers, planner, attempt = self._readers, self._planner, self._attempt
+        self.around.begin_batch(data, index, last)
+        if planner.resting:
+            return
         self.release()
         self._data, self._in_batch, self._passes, self._reads, self._captured = data, True, 0, 0, False
         readers.gradients.row, readers.optimizers.managed = None, self._host.optimizers()
         self._watches_updates = self._readable and (planner.reading or self._manual)
         if not self._readable:
             return
-        attempt("incidents", self._incidents.begin_batch)
-        if readers.leftovers is not None:
+        if self._drops:
+            attempt("incidents", self._incidents.begin_batch)
+        if readers.leftovers is not None and readers.leftovers.follows(planner.batches):
             attempt("leftovers", readers.leftovers.begin_batch, self._cleanup)
         if readers.passes is not None and planner.follows_passes:
             attempt("passes", readers.passes.begin_batch, readers.table, planner.batches, self._cleanup)
-        for task, reader in () if planner.late else readers.rounds.items():
-            attempt(task, reader.next_batch)
-            if turn := planner.take(task):
+        if readers.probes is not None and not planner.late:
+            attempt("probes", readers.probes.next_batch)
+        in_round = False
+        for task, reader in readers.rounds.items():
+            if planner.has_due_task and not planner.late and (turn := planner.take(task)):
                 attempt(task, reader.begin_round, turn)
-            if reader.watching:
+            in_round |= reader.watching
+            if reader.watching and not planner.late:
                 attempt(task, reader.begin_batch, data, self._cleanup)
         if planner.can_trace:
             attempt("tracer", readers.traces.keep_batch, data, index, planner.continues_step, planner.step_is_read)
@@ -81,11 +89,7 @@ class Observer:
                 self._cleanup.enter_context(planner.allowance.spending())
                 attempt("tracer", readers.traces.begin, readers.table, data, planner.step, request, self._cleanup)
                 planner.reads_graph = True  # to tell whether this batch has the sign
-        if self._manual and (
-            planner.reads_graph
-            or (self._backward_is_direct and planner.reading)
-            or any(reader.watching for reader in readers.rounds.values())
-        ):
+        if self._manual and (in_round or planner.reads_graph or (self._backward_is_direct and planner.reading)):
             step_hooks.after_each_backward(readers.table.tensors, self._after_any_backward, self._cleanup)
 
     def before_backward(self, loss: Tensor) -> None:
@@ -107,7 +111,7 @@ class Observer:
 
     def after_backward(self) -> None:
         self._unread_backward, self._announced = True, False
-        if not self._manual:
+        if not self._manual and self._readers.traces.recorder is not None:
             self._readers.traces.after_last_backward()
         if self._planner.reading:
             self._read()
@@ -130,7 +134,7 @@ class Observer:
             attempt(
                 "optimizers", readers.optimizers.stepped, optimizer, self._planner.step, self._passes, bool(inspected)
             )
-            if readers.leftovers is not None:
+            if readers.leftovers is not None and readers.leftovers.follows(self._planner.batches):
                 attempt("leftovers", readers.leftovers.stepped, tensors_of(optimizer))
             if readers.passes is not None and self._planner.follows_passes:
                 attempt("passes", readers.passes.stepped, optimizer, readers.table)
@@ -148,7 +152,8 @@ class Observer:
             self._read_if_any(readers.table.tensors)
         self.release()
         passes = self._passes or self._reads
-        self._attempt("incidents", self._incidents.end_batch, passes > 0)
+        if self._drops or self._incidents.pending:
+            self._attempt("incidents", self._incidents.end_batch, passes > 0)
         readers.optimizers.passes = max(readers.optimizers.passes, passes)
         self.note_loss(None if self._captured else outputs)
         if not planner.accumulating:
@@ -162,7 +167,8 @@ class Observer:
         gradients.keep_row(planner.step, planner.span)
         if planner.closing:
             self._inspected_norm = 0.0
-        self._end_trace()
+        if readers.traces.recorder is not None:
+            self._end_trace(readers.traces.take())
         for task, reader in readers.rounds.items():
             if reader.watching and not planner.late and task not in self._failures.failed:
                 self._end_round(task)
@@ -216,7 +222,9 @@ class Observer:
         if planner.batches == 1:
             # Weights that start at zero hide a fault at first; a small model is copied in no time.
             planner.allowance.looks_twice = bool((norms.each == 0).any()) or len(readers.model.classes) <= _FEW_MODULES
-        if readers.histograms is not None and (planner.take("histograms") or self._histograms_at == planner.step):
+        if readers.histograms is not None and (
+            (planner.has_due_task and planner.take("histograms")) or self._histograms_at == planner.step
+        ):
             self._histograms_at = planner.step
             with planner.allowance.spending():
                 known = readers.table, norms.each, planner.step, norms.scale or 1.0
@@ -229,8 +237,8 @@ class Observer:
 
     def _read_graph(self, loss: Tensor) -> None:
         readers = self._readers
-        for task, reader in readers.rounds.items():
-            self._attempt(task, reader.note_loss, loss)
+        if readers.probes is not None:
+            self._attempt("probes", readers.probes.note_loss, loss)
         if self._planner.reads_graph and readers.graphs is not None:
             self._attempt("graphs", readers.read_graph, loss, self._data)
 
@@ -269,15 +277,12 @@ class Observer:
     def _can_read_later(self) -> bool:
         """Optimizers that step in gradient hooks are many. Only keeping a NaN from each is worth a wait for each."""
         waits = self._host.device.type != "cpu" and step_hooks.inside_backward()
-        return waits and not (self._readers.model.drops_non_finite_updates or self._incidents.pending)
+        return waits and not (self._drops or self._incidents.pending)
 
     def _is_compiled(self) -> bool:
         return is_compiled(self._readers.module)
 
-    def _end_trace(self) -> None:
-        trace = self._readers.traces.take()
-        if trace is None:
-            return
+    def _end_trace(self, trace: Trace) -> None:
         self._planner.can_trace = trace.error is None and "tracer" not in self._failures.failed
         if isinstance(trace.error, OverflowError):
             self._failures.notices.append(untraced(trace.error))
@@ -292,6 +297,6 @@ class Observer:
             evidence = self._attempt(task, reader.take, self._planner.step)
             timing.seconds += time.process_time() - began
             if reader.wants_retry:
-                timing.retry(self._planner.step)
+                self._planner.retry(task)
             if evidence is not None:
                 self._deliver(evidence)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from torchmetrics import Metric
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.engine.ignore import Entry
 from lightning_gradguard.evidence.histograms import HistogramSettings
 from lightning_gradguard.evidence.mixing import MixingSettings
 from lightning_gradguard.evidence.probes import ProbeSettings
 
 
-@dataclass(frozen=True)
+@record
 class Options:
     """``GradGuard``'s arguments after validation. The defaults serve checks that run without one."""
 
@@ -25,7 +24,7 @@ class Options:
     verbose: bool = True
 
 
-@dataclass(frozen=True)
+@record
 class Requests:
     """The checks' settings, as far as they decide what is read. Each is None unless a check gives it.
 

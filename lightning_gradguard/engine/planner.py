@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Literal
 
 from lightning_gradguard.engine.allowance import Allowance
@@ -31,8 +32,10 @@ _PASS_BATCHES, _PASS_INTERVAL = 16, 500
 _FIRST_BATCHES, _BATCH_RUN, _BATCH_INTERVAL = 64, 8, 500
 # Under accumulation, all batches of a step but the first may be late.
 _LATE_ATTEMPT = 0.1
+_NO_TRACES = {(one, other): Traces({}, one, other) for one, other in product((False, True), repeat=2)}
 
 Task = Literal["graph", "unregistered", "curves", "probes", "mixing", "histograms"]
+_OF_A_WINDOW = ("unregistered", "curves")
 
 
 class Timing:
@@ -53,6 +56,11 @@ class Timing:
         self._batches = [*batches, math.inf]
         self._step = math.inf if batches else 0
         self._retry, self._retries = math.inf, 0
+
+    @property
+    def due(self) -> tuple[float, float]:
+        """The batch and the step, either of which gives it a turn."""
+        return self._batches[0], min(self._step, self._retry)
 
     def take(self, batch: int, step: int) -> Turn | None:
         """If the task is due, give it its turn and move on to the next."""
@@ -106,6 +114,7 @@ class Planner:
         reads_graph: Whether the graphs of its losses are read.
         reads_batch: Whether its fingerprint is taken.
         follows_passes: Whether its backward passes and optimizer steps are followed one by one.
+        has_due_task: Whether any task of a batch may have its turn. On most batches, none need be asked.
         timings: Those of the tasks that are not done on every step.
         allowance: For the work that nobody has asked for.
         can_trace: Whether suspicions are followed up.
@@ -140,6 +149,7 @@ class Planner:
             )
         if requests.histograms:
             self.timings["histograms"] = Timing(requests.histograms.every_n_steps)
+        self.has_due_task, self._due_batch, self._due_step = True, 0.0, 0.0
         self._inquiries: dict[str, dict[Suspicion, _Inquiry]] = {}
         self._served: list[tuple[Suspicion, _Inquiry]] = []
 
@@ -156,7 +166,8 @@ class Planner:
         )
         if self.reading:
             self.span, self._last_reading = min(self.batches - self._last_reading, _MAX_SPAN), self.batches
-        if not self.resting and self.take("graph"):
+        self.has_due_task = self.batches > self._due_batch or step >= self._due_step
+        if self.has_due_task and not self.resting and self.take("graph"):
             self._graph_batch = self.batches
         self.reads_graph = self.batches <= self._graph_batch + 1  # two batches in a row, since losses may alternate
         self.reads_batch = self.closing or self.batches <= _FIRST_BATCHES or self.batches % _BATCH_INTERVAL < _BATCH_RUN
@@ -168,7 +179,18 @@ class Planner:
     def take(self, task: Task, ahead: int = 0) -> Turn | None:
         """The task's turn, if it is due now or ``ahead`` steps from now."""
         timing = self.timings.get(task)
-        return None if timing is None else timing.take(self.batches - 1, self.step + ahead)
+        turn = None if timing is None else timing.take(self.batches - 1, self.step + ahead)
+        if turn is not None:
+            self._note_due()
+        return turn
+
+    def retry(self, task: Task) -> None:
+        self.timings[task].retry(self.step)
+        self._note_due()
+
+    def _note_due(self) -> None:
+        dues = [timing.due for task, timing in self.timings.items() if task not in _OF_A_WINDOW]
+        self._due_batch, self._due_step = map(min, zip(*dues, strict=True))
 
     def suspect(self, rule: str, suspicions: Sequence[Suspicion]) -> None:
         """Replace a rule's suspicions. One that it has dropped is forgotten, with its traces."""
@@ -177,9 +199,12 @@ class Planner:
             self._inquiries[rule] = {suspicion: known.get(suspicion) or _Inquiry() for suspicion in suspicions}
 
     def traces_for(self, rule: str, final: bool) -> Traces:
-        inquiries = self._inquiries.get(rule, {}).items()
+        possible = self.can_trace and not final
+        if rule not in self._inquiries:
+            return _NO_TRACES[possible, self.compiled]
+        inquiries = self._inquiries[rule].items()
         answers = {suspicion: inquiry.traces for suspicion, inquiry in inquiries if inquiry.is_over(suspicion)}
-        return Traces(answers, self.can_trace and not final, self.compiled)
+        return Traces(answers, possible, self.compiled)
 
     def traces_so_far(self, rule: str) -> list[Trace]:
         return [trace for inquiry in self._inquiries.get(rule, {}).values() for trace in inquiry.traces]
@@ -195,6 +220,8 @@ class Planner:
 
     def trace_request(self, is_compiled: Callable[[], bool]) -> Suspicion | None:
         """One trace for all suspicions that the present batch can settle; None on a healthy run."""
+        if not self._inquiries:
+            return None
         waiting = [
             (suspicion, inquiry)
             for inquiries in self._inquiries.values()

@@ -41,7 +41,7 @@ from lightning_gradguard.evidence.optimizers import OptimizerReader, Optimizers
 from lightning_gradguard.evidence.outset import Outset
 from lightning_gradguard.evidence.parameters import ParameterTable
 from lightning_gradguard.evidence.passes import Passes, PassReader
-from lightning_gradguard.evidence.probes import DefaultProbeReader, NamedProbeReader, Probes
+from lightning_gradguard.evidence.probes import DefaultProbeReader, NamedProbeReader, ProbeReader, Probes
 from lightning_gradguard.evidence.replicas import ReplicaReader, Replicas
 from lightning_gradguard.evidence.rounds import RoundReader
 from lightning_gradguard.evidence.sample_counts import sample_counts
@@ -136,9 +136,10 @@ class Readers:
         pieces = host.world_size if setup.sharded else 1
         self.histograms = HistogramReader(requests.histograms.max_parameters, pieces) if requests.histograms else None
         self.rounds: dict[Task, RoundReader] = {}
+        self.probes: ProbeReader | None = None
         if requests.probes and wants(Probes):
             kind = NamedProbeReader if requests.probes.modules else DefaultProbeReader
-            self.rounds["probes"] = kind(module, setup.sharded, requests.probes)
+            self.probes = self.rounds["probes"] = kind(module, setup.sharded, requests.probes)
         if requests.mixing and wants(MixingTrials):
             self.rounds["mixing"] = MixingReader(module, setup.sharded, requests.mixing, self._sample_counts)
         self._unregistered: dict[str, Tensor] = {}

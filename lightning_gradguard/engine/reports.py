@@ -117,8 +117,7 @@ class Reports:
             self._publish(step)
         else:
             self._summary = replace(self._summary, batches=self.batches, checks=statuses)
-            for check, results in self._owners:
-                results.note_summary(_part_of(self._summary, check))
+            self._share_summary()
 
     def statuses(self) -> list[CheckStatus]:
         diagnosis = self.diagnosis
@@ -145,11 +144,15 @@ class Reports:
     def _reworded(self, symptom: Symptom) -> Symptom:
         return replace(symptom, hint=self._host.reword(symptom.hint))
 
+    def _share_summary(self) -> None:
+        for check, results in self._owners:
+            results.note_summary(self._summary, None if check is None else name_of(check))
+
     def _share(self, aloud: bool | None = None) -> None:
         findings, probes = self.diagnosis.findings, list(self._probes.values())
+        self._share_summary()
         for check, results in self._owners:
             results.update([finding for finding in findings if check is None or _is_of(check, finding)], probes)
-            results.note_summary(_part_of(self._summary, check))
             if results.in_child and (self._host.rank == 0 if aloud is None else aloud):
                 results.hand_over()
 
@@ -173,14 +176,6 @@ class Reports:
         if report.errors != self._errors:
             self._errors = report.errors
             self._host.note_errors(report.errors)
-
-
-def _part_of(summary: Summary, check: AnyCheck | None) -> Summary:
-    """Without the findings, which results keep by themselves."""
-    checks = [status for status in summary.checks if check is None or status.check == name_of(check)]
-    return Summary(
-        batches=summary.batches, ending=summary.ending, checks=checks, trains=summary.trains, remarks=summary.remarks
-    )
 
 
 def _is_of(check: AnyCheck, finding: Finding) -> bool:

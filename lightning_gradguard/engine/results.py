@@ -38,7 +38,7 @@ class Results:
         self.in_child = False
         self._findings: Sequence[Finding] = ()
         self._probes: Sequence[ProbeResult] = ()
-        self._summary = Summary()
+        self.note_summary(Summary())
         self._name = f"gradguard-{uuid.uuid4().hex}.json"
         weakref.finalize(self, _remove_if_parent, self._name, os.getpid())
 
@@ -62,15 +62,26 @@ class Results:
         """With the findings of all fits, and the checks of the latest."""
         return replace((self._fits() or [self])[-1]._summary, findings=self.findings)
 
-    def note_summary(self, summary: Summary) -> None:
-        self._summary = summary
+    def note_summary(self, summary: Summary, check: str | None = None) -> None:
+        """With the name of a check, only its part counts."""
+        self._whole, self._check = summary, check
+
+    @property
+    def _summary(self) -> Summary:
+        """Without the findings, which are kept by themselves."""
+        whole = self._whole
+        checks = [status for status in whole.checks if self._check in (None, status.check)]
+        return Summary(
+            batches=whole.batches, ending=whole.ending, checks=checks, trains=whole.trains, remarks=whole.remarks
+        )
 
     def branch(self) -> Results:
         """It shows what these do until it has a fit of its own."""
         branch = Results()
         branch.in_child = self.in_child
         self._collect()
-        branch._findings, branch._probes, branch._summary = self._findings, self._probes, self._summary
+        branch._findings, branch._probes = self._findings, self._probes
+        branch.note_summary(self._summary)
         self._branches.append(branch)
         return branch
 
@@ -115,7 +126,7 @@ class Results:
         self._is_of_fit = False
 
     def _take(self, findings: list[Any], probes: list[Any], summary: dict[str, Any] | None) -> None:
-        self._summary = read_summary(summary) if summary else Summary()
+        self.note_summary(read_summary(summary) if summary else Summary())
         self.update([from_plain(Finding, f) for f in findings], [from_plain(ProbeResult, p) for p in probes])
 
 

@@ -32,7 +32,7 @@ Evidence = Mapping[type, Any]
 """Records by their class."""
 
 # These are always at hand, and so are no occasion to judge.
-_BACKGROUND = (Model, Traces)
+_BACKGROUND = {Model, Traces}
 # Other evidence comes only when something happens, so that its absence is no reason to doubt.
 _OF_EACH_WINDOW = {Gradients, Updates, Losses, Optimizers, Graphs, Leftovers, Window, Passes, EqualUnits}
 _OF_EACH_WINDOW |= {LossLooks, LeakLooks, LayerLooks, Modes, Batches, Logged}
@@ -47,6 +47,7 @@ class RunningRule:
         judged: It has had its evidence at least once.
         suspicions: Those of its latest judgement.
         doubt: Why that was no verdict, if so.
+        progress: None once its silence means something.
     """
 
     def __init__(self, name: str, rule: Rule) -> None:
@@ -60,13 +61,15 @@ class RunningRule:
         self._standing: dict[str, set[str]] = {}
         self._names: Sequence[str] = ()
         self._fields = fields(rule)
+        self._wanted, self._occasions = frozenset(self.required), frozenset(self.needs) - _BACKGROUND
+        self._needs_rows = Gradients in self.required and not rule.every_window
+        self.progress = self._progress()
 
     def is_due(self, evidence: Evidence) -> bool:
-        if not all(need in evidence for need in self.required):
+        kinds = evidence.keys()
+        if not kinds >= self._wanted or kinds.isdisjoint(self._occasions):
             return False
-        if Gradients in self.required and not len(evidence[Gradients].norms) and not self.rule.every_window:
-            return False
-        return any(need in evidence and need not in _BACKGROUND for need in self.needs)
+        return not self._needs_rows or len(evidence[Gradients].norms) > 0
 
     def judge(self, evidence: Evidence) -> list[Symptom | Recovery]:
         """What the rule says, and a recovery for whatever it no longer says."""
@@ -75,15 +78,23 @@ class RunningRule:
             self._align(evidence[Gradients].parameters)
             rule.batches += evidence[Gradients].batches
         said = list(rule.judge(*map(evidence.get, self.needs)) or ())
-        if wrong := [each for each in said if not isinstance(each, Verdict)]:
-            raise TypeError(f"a check yields symptoms and recoveries, not {wrong[0]!r}")
-        self.judged, self.suspicions = True, [each for each in said if isinstance(each, Suspicion)]
-        if said != [Unchanged()]:
-            self.doubt = next((each for each in said if isinstance(each, Undecided | TooEarly)), None)
-        signals = [replace(each, rule=self.name) for each in said if isinstance(each, Symptom | Recovery)]
-        if not signals and not self._standing:
-            return []
-        signals += self._no_longer_said(said)
+        signals: list[Symptom | Recovery] = []
+        self.judged, self.suspicions, doubt = True, [], None
+        for each in said:
+            if isinstance(each, Unchanged):
+                doubt = self.doubt if len(said) == 1 and each.subjects is None else doubt
+            elif isinstance(each, Suspicion):
+                self.suspicions.append(each)
+            elif isinstance(each, Undecided | TooEarly):
+                doubt = doubt or each
+            elif isinstance(each, Symptom | Recovery):
+                signals.append(replace(each, rule=self.name))
+            else:
+                raise TypeError(f"a check yields symptoms and recoveries, not {each!r}")
+        self.doubt = doubt
+        self.progress = self._progress()
+        if self._standing:
+            signals += self._no_longer_said(said)
         for signal in signals:
             self.note(signal)
         return signals
@@ -98,17 +109,6 @@ class RunningRule:
         if subjects:
             self._standing[signal.code] = subjects
         self.rule.reported = frozenset().union(*self._standing.values())
-
-    @property
-    def progress(self) -> TooEarly | None:
-        """None once its silence means something."""
-        if isinstance(self.doubt, TooEarly):
-            return self.doubt
-        short = Gradients in self.required and self.rule.batches < self.rule.patience
-        if short:
-            return TooEarly(self.rule.batches, self.rule.patience)
-        awaited = set(self.required).difference(_BACKGROUND)
-        return TooEarly(0, 1) if not self.judged and awaited and awaited <= _OF_EACH_WINDOW else None
 
     @property
     def saved_fields(self) -> list[str]:
@@ -129,6 +129,15 @@ class RunningRule:
             elif each.name in state["memory"]:
                 value = to_plain(value)  # a copy, which the rule may change
                 setattr(self.rule, each.name, replace(default, **value) if _is_record(default) else value)
+        self.progress = self._progress()
+
+    def _progress(self) -> TooEarly | None:
+        if isinstance(self.doubt, TooEarly):
+            return self.doubt
+        if self.rule.batches < self.rule.patience and Gradients in self.required:
+            return TooEarly(self.rule.batches, self.rule.patience)
+        awaited = None if self.judged else self._wanted - _BACKGROUND
+        return TooEarly(0, 1) if awaited and awaited <= _OF_EACH_WINDOW else None
 
     def _no_longer_said(self, said: Iterable[Verdict]) -> list[Recovery]:
         gone = {code: set(subjects) for code, subjects in self._standing.items()}

@@ -46,7 +46,8 @@ class Surroundings:
 
     def begin_batch(self, data: Any, index: int, last: bool) -> None:
         readers, planner = self._readers, self._planner
-        self.examine_checkpoint()
+        if readers.checkpoints is not None and readers.checkpoints.unexamined is not None:
+            self.examine_checkpoint()
         if self._hooks is not None:
             self.examine_hooks()
             self._epochs += last

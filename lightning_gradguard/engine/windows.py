@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.engine.failures import Failures
 from lightning_gradguard.engine.incidents import Incidents
 from lightning_gradguard.engine.ranks import Ranks
@@ -26,7 +27,7 @@ Closed = tuple[dict[type, Any], list[tuple[int, Histogram]]]
 """The evidence, and the histograms of sharded gradients with their steps."""
 
 
-@dataclass(frozen=True)
+@record
 class _View:
     """What one rank tells the others."""
 

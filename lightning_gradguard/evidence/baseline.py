@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from lightning_gradguard.common.devices import Pending, known, results
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.graph import Operation, signed
 from lightning_gradguard.evidence.live_graph import LiveGraph
-from lightning_gradguard.tracing.fits import fit_of, is_plain
+from lightning_gradguard.tracing.fits import error_and_chance, is_plain
 from lightning_gradguard.tracing.operations import tensors_of_batch
 
-_NEAR_THE_LOSS = 64
+_NEXT_TO_THE_LOSS, _NEAR_THE_LOSS = 4, 64
 _CLEARLY = 0.8
 _ROWS = 256
 _LOSSES = {
@@ -31,7 +31,7 @@ _DISTANCES = ("Pow", "Abs", "Mul")
 _UNREADABLE = ("Relu", "Clamp", "ClampMin", "MultiMarginLoss", "Sqrt", "LogSoftmax")
 
 
-@dataclass(frozen=True)
+@record
 class OverChance:
     """Bounds on the error of one batch, as a multiple of the best constant prediction's. They hold for every term.
 
@@ -52,7 +52,10 @@ def over_chance(loss: Tensor, data: Any) -> OverChance | None:
     """None if no term of the loss has a level that stands for chance."""
     if loss.grad_fn is None:
         return None
-    return compare_with_chance(LiveGraph(loss, limit=_NEAR_THE_LOSS, data=data))
+    live = LiveGraph(loss, limit=_NEXT_TO_THE_LOSS, data=data)
+    if not all(term.name in _LOSSES for term in live.graph.terms.graded):
+        live = LiveGraph(loss, limit=_NEAR_THE_LOSS, data=data)
+    return compare_with_chance(live)
 
 
 def compare_with_chance(live: LiveGraph) -> OverChance | None:
@@ -68,10 +71,8 @@ def _of_term(live: LiveGraph, term: Operation) -> Pending[OverChance | None]:
         name, prediction, target = _LOSSES[term.name], live.saved(term, "self"), live.saved(term, "target")
         if prediction is None or target is None:
             return known(OverChance())
-        fit = fit_of(name, prediction, target, {"ignore_index": signed(live.option(term, "ignore_index", -100))})
-        return fit.then(
-            lambda fit: None if fit is None else _bounds(fit.error, [fit.chance], squared=name == "mse_loss")
-        )
+        pair = error_and_chance(name, prediction, target, signed(live.option(term, "ignore_index", -100)))
+        return pair.then(lambda pair: None if pair is None else _bounds(pair[0], [pair[1]], squared=name == "mse_loss"))
     if term.name in _DISTANCES and term.inputs[0] and term.inputs[0].name == "Sub" and None in term.inputs[0].inputs:
         # The targets are not saved, but are likely to be among the batch's tensors.
         difference, floats = live.saved(term, "self"), filter(Tensor.is_floating_point, tensors_of_batch(live.data))

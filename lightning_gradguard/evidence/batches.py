@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils import data as loading
 
 from lightning_gradguard.common.devices import Pending, results
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.parameters import Floats
 from lightning_gradguard.tracing.fits import is_plain
 from lightning_gradguard.tracing.magnitudes import unobserved
@@ -36,7 +37,7 @@ _SUMMABLE = (
 _USUAL_SAMPLERS = (loading.SequentialSampler, loading.RandomSampler, loading.DistributedSampler)
 
 
-@dataclass(frozen=True)
+@record
 class Loader:
     """What the training loader says of itself.
 
@@ -55,7 +56,7 @@ class Loader:
     repeats_on_purpose: bool = False
 
 
-@dataclass(frozen=True)
+@record
 class Fingerprint:
     """One batch.
 
@@ -73,7 +74,7 @@ class Fingerprint:
     labels: Mapping[int, Floats] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@record
 class Batches:
     """Those that were read in a window.
 
@@ -137,21 +138,23 @@ def describe_loader(loader: object, overfits: bool) -> Loader:
 
 
 def _summary(tensor: Tensor) -> Tensor:
-    """Whether its elements differ and its rows do not, and a few sums that tell it from another."""
-    sums = tensor.sum(tuple(range(1, tensor.ndim)), dtype=torch.float32)
-    first, last = tensor[0], tensor[-1]
-    varies = (first != first[(0,) * first.ndim]).any() | (sums != sums[0]).any()
+    """Whether the first row's elements differ, the rows' sums, and three rows; then numbers to tell it from another."""
+    sums, first = tensor.sum(tuple(range(1, tensor.ndim)), dtype=torch.float32), tensor[0]
+    middle, last, elements = len(tensor) // 2, len(tensor) - 1, first.flatten()
     # Rows with equal sums may still differ, as one-hot ones do.
-    same = (sums == sums[0]).all() & (first == last).all() & (first == tensor[len(tensor) // 2]).all()
-    columns = first.reshape(-1)[:MAX_LABELS].float()
-    return torch.cat([torch.stack([varies, same & (len(tensor) >= _FEWEST_ROWS)]).float(), sums[:MAX_LABELS], columns])
+    pairs = (elements, elements[0]), (sums, sums[0]), (tensor[middle :: max(last - middle, 1)], first)
+    differ = torch.stack([(left != right).any() for left, right in pairs])
+    if len(tensor) < _FEWEST_ROWS:  # so few may be equal by chance
+        differ[2].fill_(True)
+    return torch.cat([differ, sums[:MAX_LABELS], elements[:MAX_LABELS].float()])
 
 
 def _fingerprint(step: int, index: int, places: Sequence[int], singles: Sequence[bool], *parts: Floats) -> Fingerprint:
     summaries, labels = parts[: len(parts) - len(places)], parts[len(parts) - len(places) :]
-    varied = [summary for summary in summaries if summary[0]]
+    varied = [summary for summary in summaries if summary[0] or summary[1]]
     digest = hashlib.blake2b(b"".join(part.tobytes() for part in parts), digest_size=8).digest() if varied else b""
+    same_rows = bool(varied) and not any(summary[1] or summary[2] for summary in varied)
     # One number that differs is the target; a second is an input.
-    differing = sum(len(set(each.tolist())) > 1 for each, single in zip(labels, singles, strict=True) if single)
-    same_rows = bool(varied) and all(summary[1] for summary in varied) and differing < 2
+    differing = (len(set(each.tolist())) > 1 for each, single in zip(labels, singles, strict=True) if single)
+    same_rows = same_rows and sum(differing) < 2
     return Fingerprint(step, index, digest, same_rows, dict(zip(places, labels, strict=True)))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from lightning_gradguard.common.devices import Pending
 from lightning_gradguard.common.names import clean
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.numerics import spread_samples
 from lightning_gradguard.evidence.parameters import Floats, ParameterTable
 
@@ -23,7 +23,7 @@ _DEPTH = 6
 _ROUNDING, _UNRELATED = 0.005, 0.5
 
 
-@dataclass(frozen=True)
+@record
 class Saved:
     """A checkpoint has been written, and all hooks have had their say.
 
@@ -34,7 +34,7 @@ class Saved:
     absent: Sequence[str]
 
 
-@dataclass(frozen=True)
+@record
 class Restored:
     """The first batch after a resume. Both have only parameters that an optimizer holds.
 
@@ -80,6 +80,11 @@ class CheckpointReader:
         checkpoint, self.unexamined = self.unexamined, None
         if checkpoint is None:
             return None
+        named = checkpoint.get("state_dict")
+        if isinstance(named, Mapping) and all(
+            isinstance(named.get(name), Tensor) for name in (*self._trained, *self._buffers)
+        ):
+            return Saved(())
         held, buffers = dict(_tensors_in(checkpoint)), _persistent_buffers(self._model)
         everything = table.named() | buffers
         places = {_place(tensor) for tensor in held.values()}

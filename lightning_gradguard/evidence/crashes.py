@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from lightning_gradguard.common.names import clean
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.numerics import NO_GRADIENT
 from lightning_gradguard.evidence.parameters import Floats, Parameters
 from lightning_gradguard.findings import GradGuardError
@@ -17,7 +17,7 @@ UNUSED = "DDP expects a gradient for every parameter, and raises its error about
 _MAY_MEAN_NAN = re.compile(r"\b(nans?|inf|invalid values|between 0 and 1)\b|finite", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
+@record
 class Crash:
     """Missing gradients are about to end the run.
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.parameters import Mask, Parameters, ParameterTable
 from lightning_gradguard.evidence.weights import WeightSample, sample_weights
 
@@ -18,7 +17,7 @@ _UNRELATED, _RELATED = 1.0, 1.1
 _UNDONE = 0.1
 
 
-@dataclass(frozen=True)
+@record
 class EpochChange:
     """Comes as an epoch begins: for the first few, for each after one that lost anything, and else now and then.
 

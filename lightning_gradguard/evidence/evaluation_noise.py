@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_gradguard.common import names
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.model import is_compiled, modules_of
 from lightning_gradguard.evidence.modes import effect_of
 from lightning_gradguard.evidence.numerics import fetch
@@ -28,7 +28,7 @@ _MAX_CALLS = 2000
 _REPEATS = 3
 
 
-@dataclass(frozen=True)
+@record
 class Noise:
     """One place where it is on.
 
@@ -45,7 +45,7 @@ class Noise:
     stack: Stack
 
 
-@dataclass(frozen=True)
+@record
 class Evaluated:
     """A validation or a test has ended.
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd import Function
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.probing import internals
 from lightning_gradguard.probing.copying import Path, operands_in
 from lightning_gradguard.probing.functions import key_of
@@ -31,7 +31,7 @@ _BATCHES_TO_MEET_ALL = 100
 _UNSEEN = ""  # the key of whatever runs in a part of the graph that cannot be read
 
 
-@dataclass(frozen=True)
+@record
 class _Wait:
     function: type[Function] | None
     since: int
@@ -67,7 +67,7 @@ class FunctionSurvey:
 
     @property
     def is_waiting(self) -> bool:
-        return bool(self._waits) or any(until > self._batch for until in self._awaited_sizes.values())
+        return bool(self._waits) or max(self._awaited_sizes.values(), default=0) > self._batch
 
     @property
     def unprobed(self) -> str:

@@ -48,7 +48,7 @@ class Gradients:
     final: bool = False
     averaged: bool = False
 
-    @property
+    @cached_property
     def batches(self) -> int:
         """How many batches the rows stand for."""
         return int(self.spans.sum())
@@ -75,6 +75,9 @@ class Gradients:
             holds: Where it held.
             breaks: Where it broke. A row that is in neither mask changes nothing.
         """
+        if not holds.any():
+            length[breaks.any(axis=0)] = 0
+            return
         counted = holds & ~np.logical_or.accumulate(breaks[::-1])[::-1]
         length[breaks.any(axis=0)] = 0
         begins = (length == 0) & counted.any(axis=0)
@@ -107,8 +110,9 @@ class GradientReader:
         if thorough or self._underflows:
             self._underflows = correct_underflows(table.tensors, norms)
         self.loss_scale = None if loss_scale is None else norms.scale
-        self.row = norms.each.copy() if self.row is None else np.maximum(self.row, norms.each, out=self.row)
-        self.unreadable.update((table.names[index], None) for index in norms.unreadable)
+        self.row = norms.each if self.row is None else np.maximum(self.row, norms.each, out=self.row)
+        for index in norms.unreadable:
+            self.unreadable[table.names[index]] = None
         return norms
 
     def read_later(self, table: ParameterTable, indices: list[int]) -> None:
@@ -118,7 +122,8 @@ class GradientReader:
 
     def unfrozen(self, count: int) -> Mask:
         """The parameters that required a gradient at some reading of this window."""
-        return np.asarray(np.any([np.zeros(count), *(row != FROZEN for _, _, row in self._rows)], axis=0))
+        rows = np.array([row for _, _, row in self._rows]).reshape(len(self._rows), count)
+        return np.asarray((rows != FROZEN).any(axis=0))
 
     def keep_row(self, step: int, span: int) -> None:
         if self.row is not None:

@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from lightning_gradguard.common.nodes import DDP_SINK, Walk
+from lightning_gradguard.common.records import record
 from lightning_gradguard.tracing.sharding import PASSING, Gathered
 
 _DIMS = ("dim", "dims", "dim0", "dim1")
@@ -75,7 +76,7 @@ class Operation:
         return operation
 
 
-@dataclass(frozen=True)
+@record
 class Terms:
     """The addends of a loss, through sums, means and constant factors.
 
@@ -88,7 +89,7 @@ class Terms:
     sums: Sequence[Operation]
 
 
-@dataclass(frozen=True)
+@record
 class LossGraph:
     """The graph of one backward pass.
 
@@ -163,7 +164,7 @@ class LossGraph:
         return Terms(graded, [operation for operation in members if operation.name in _ADDING])
 
 
-@dataclass(frozen=True)
+@record
 class Graphs:
     """The graphs that were read in a window. Most windows have none."""
 

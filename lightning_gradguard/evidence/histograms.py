@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_gradguard.common.devices import Pending
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.numerics import (
     FROZEN,
     NO_GRADIENT,
@@ -30,7 +31,7 @@ _OCTAVES_BELOW_BULK = 12
 _LOWEST_OCTAVE = np.finfo(float).minexp
 
 
-@dataclass(frozen=True)
+@record
 class HistogramSettings:
     """The arguments of ``GradientHistograms``."""
 
@@ -51,7 +52,7 @@ class Histogram:
     counts: Sequence[float]
 
 
-@dataclass(frozen=True)
+@record
 class Sample:
     """Some values of a gradient, each standing for ``weight`` elements, and its exact extremes."""
 
@@ -67,19 +68,20 @@ class HistogramReader:
 
     Attributes:
         trainable: How many parameters there were to choose from.
+        samples: Those that have not been taken, by step and name.
     """
 
     def __init__(self, max_parameters: int, pieces: int) -> None:
         self.max_parameters, self.trainable = max_parameters, 0
         self._count = max(_SAMPLE // pieces, _SMALLEST_SAMPLE)
-        self._samples: dict[tuple[int, str], Sample] = {}
+        self.samples: dict[tuple[int, str], Sample] = {}
 
     def read(self, table: ParameterTable, norms: Floats, step: int, loss_scale: float) -> None:
         trainable = np.flatnonzero(norms != FROZEN)
         self.trainable = len(trainable)
         chosen = [index for index in evenly(trainable, self.max_parameters).tolist() if norms[index] != NO_GRADIENT]
         # A batch with several backward passes gives each parameter's gradient in one of them.
-        named = [(table.names[i], table.tensors[i].grad) for i in chosen if (step, table.names[i]) not in self._samples]
+        named = [(table.names[i], table.tensors[i].grad) for i in chosen if (step, table.names[i]) not in self.samples]
         read = [(name, if_readable(_with_extremes, gradient)) for name, gradient in named if gradient is not None]
         values = {name: each for name, each in read if each is not None}
         lengths, taken = spread_samples([value for value, _ in values.values()], self._count)
@@ -88,10 +90,10 @@ class HistogramReader:
         parts = np.split(sampled, np.cumsum(lengths)[:-1].astype(int))
         for (name, (value, _)), part, bounds in zip(values.items(), parts, extremes.reshape(-1, 2), strict=False):
             weight = value.numel() / max(len(part), 1)
-            self._samples[step, name] = Sample(name, step, part / loss_scale, bounds / loss_scale, weight)
+            self.samples[step, name] = Sample(name, step, part / loss_scale, bounds / loss_scale, weight)
 
     def take(self) -> list[Sample]:
-        samples, self._samples = self._samples, {}
+        samples, self.samples = self.samples, {}
         return list(samples.values())
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import deque
 from contextlib import ExitStack
-from dataclasses import dataclass
 from types import FrameType
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 
 from lightning_gradguard.common.devices import Pending, results
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.model import is_compiled, modules_of
 from lightning_gradguard.evidence.parameters import Floats
 from lightning_gradguard.probing.calls import Call
@@ -29,7 +29,7 @@ _BATCHES = 8
 _FIRST_VALIDATIONS, _EVERY = 5, 10
 
 
-@dataclass(frozen=True)
+@record
 class InputStatistics:
     """A validation has ended.
 

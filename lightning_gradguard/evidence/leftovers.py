@@ -12,15 +12,18 @@ import torch
 from torch import Tensor
 
 from lightning_gradguard.common.devices import is_capturing
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.numerics import fetch, if_readable, stored_values
 from lightning_gradguard.evidence.parameters import Floats, ParameterTable
 from lightning_gradguard.source.frames import Stack, current_stack
 
 _REST = 100
 _CLEARS_TO_REST = 3
+# A prime falls on every phase of a loop that clears only now and then.
+_FIRST_BATCHES, _INTERVAL = 150, 11
 
 
-@dataclass(frozen=True)
+@record
 class Leftovers:
     """Gradients that outlive their optimizer's step.
 
@@ -72,6 +75,11 @@ class LeftoverReader:
         self._used_at: Stack = ()
         self._watched: dict[int, _Watched] = {}
         self._unread: list[tuple[_Watched, list[Tensor], Stack]] = []
+        self._persisting = False
+
+    def follows(self, batch: int) -> bool:
+        """Whether it is to be told of this batch. Two in a row show a tensor that persists."""
+        return self._persisting or batch < _FIRST_BATCHES or batch % _INTERVAL < 2
 
     def begin_batch(self, cleanup: ExitStack) -> None:
         self._count()
@@ -93,6 +101,7 @@ class LeftoverReader:
                 watched.persists |= watched.gradient() is gradient
                 watched.gradient, watched.rest = weakref.ref(gradient), max(0, watched.rest - 1)
                 looked_at += [watched] if watched.was_nonzero else []
+                self._persisting |= watched.persists
         stack = current_stack() if looked_at else ()
         for watched in looked_at:
             self._unread.append((watched, watched.was_nonzero, stack))
@@ -101,6 +110,7 @@ class LeftoverReader:
     def take(self, table: ParameterTable) -> Leftovers:
         self._count()
         self._watched = {key: watched for key, watched in self._watched.items() if key in table.index}
+        self._persisting = any(watched.persists or watched.survivals for watched in self._watched.values())
         counts = np.zeros(len(table.names))
         for key, watched in self._watched.items():
             counts[table.index[key]] = watched.survivals

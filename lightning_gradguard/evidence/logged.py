@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.losses import scalar
 from lightning_gradguard.evidence.numerics import fetch
 
 _MAX_NAMES = 200
 
 
-@dataclass(frozen=True)
+@record
 class Constant:
     """A logged value, and the steps at which it has been seen logged anew: the first, the last, and how many."""
 
@@ -23,7 +23,7 @@ class Constant:
     times: int = 1
 
 
-@dataclass(frozen=True)
+@record
 class Logged:
     """As of the end of a window.
 

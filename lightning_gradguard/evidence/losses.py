@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.baseline import OverChance
 from lightning_gradguard.evidence.model import modules_of
 from lightning_gradguard.evidence.numerics import fetch, if_readable, local
@@ -24,7 +24,7 @@ _VALIDATION = re.compile(r"(?<![a-z])e?val(?!ue)")
 _UNKNOWN = OverChance()
 
 
-@dataclass(frozen=True)
+@record
 class Losses:
     """The losses of a window, averaged over the ranks.
 
@@ -91,7 +91,7 @@ class LossReader:
         backwards, self._backwards = self._backwards, 0
         if backwards > 1 and not self._manual:
             outputs = backward_loss  # LBFGS returns the loss after its step, which hides the progress of the first
-        value = loss_in(outputs)
+        value = None if outputs is None else loss_in(outputs)
         value, factor = (
             (backward_loss if self._manual else scalar(backward_loss), 1) if value is None else (value, divisor)
         )

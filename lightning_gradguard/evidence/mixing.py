@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 from torchmetrics import Metric
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.model import modules_of
 from lightning_gradguard.evidence.rounds import RoundReader, Turn
 from lightning_gradguard.probing.calls import Call
@@ -24,7 +24,7 @@ from lightning_gradguard.probing.sandbox import plain_autograd
 from lightning_gradguard.probing.watching import obstacle as why_calls_are_unseen
 
 
-@dataclass(frozen=True)
+@record
 class MixingSettings:
     """The arguments of ``BatchMixing``."""
 
@@ -32,7 +32,7 @@ class MixingSettings:
     max_seconds: float
 
 
-@dataclass(frozen=True)
+@record
 class MixingTrials:
     """The trials of one batch.
 

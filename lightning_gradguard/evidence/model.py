@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from torch import nn
 
 from lightning_gradguard.common.names import clean
+from lightning_gradguard.common.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Plan:
     """The limits of the run, which early stopping may cut short. Each is None if it is open or unknown.
 
@@ -31,7 +32,7 @@ class Plan:
         return -(-self.steps // self.per_epoch) if self.steps and self.per_epoch else None
 
 
-@dataclass(frozen=True)
+@record
 class Model:
     """The model and how it is trained.
 

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
 from lightning_gradguard.common import names
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.model import modules_of
 from lightning_gradguard.tracing.noise import Effect
 
 
-@dataclass(frozen=True)
+@record
 class InEval:
     """A module that is in eval mode with all that it holds, and has weights that learn.
 
@@ -28,7 +28,7 @@ class InEval:
     was_training: bool
 
 
-@dataclass(frozen=True)
+@record
 class Modes:
     """As of the backward pass that ends a window.
 

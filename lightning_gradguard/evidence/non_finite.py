@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import fields, is_dataclass
 from statistics import median
 from typing import Literal, TypeVar
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_gradguard.common.names import clean
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.numerics import fetch, if_readable, stored_values, widened
 from lightning_gradguard.evidence.optimizers import Optimizers
 from lightning_gradguard.tracing.nonfinite import Birth
@@ -24,7 +25,7 @@ Key = TypeVar("Key")
 Fate = Literal["applied", "dropped", "always dropped", "raised", "collapsed scale", "unused"]
 
 
-@dataclass(frozen=True)
+@record
 class NonFiniteStep:
     """A step that a NaN or Inf has spoilt. Once the weights are lost, no more are told of.
 
@@ -52,14 +53,14 @@ class NonFiniteStep:
     traced_at: int | None = None
 
 
-@dataclass(frozen=True)
+@record
 class DiscardedGradient:
     """The user's code has removed a NaN or Inf from these parameters' gradients before the update."""
 
     reached: Sequence[str]
 
 
-@dataclass(frozen=True)
+@record
 class SpoiledBuffers:
     """The buffers that hold a NaN. They are read only in a window that had one, or had a batch without gradients."""
 

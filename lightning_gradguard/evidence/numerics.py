@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -24,6 +25,7 @@ FROZEN = -2.0
 """In place of a norm: the parameter requires no gradient, or has one that cannot be read. No rule judges it."""
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_IS_CPU = attrgetter("is_cpu")
 _ORDINARY = frozenset({torch.float32, torch.float64, torch.float16, torch.bfloat16})
 
 
@@ -51,7 +53,7 @@ def gradient_norms(parameters: Sequence[Tensor], loss_scale: Tensor | None = Non
         norms = _to_list(scalars)
     else:
         *norms, scale = _to_list([*scalars, loss_scale])
-    if math.hypot(*norms) == math.inf:
+    if math.inf in norms:
         overflowed = [index for index, norm in enumerate(norms) if norm == math.inf]
         for index, norm in zip(overflowed, _rescaled_norms([gradients[index] for index in overflowed]), strict=True):
             norms[index] = norm
@@ -72,7 +74,8 @@ def gradient_norms_later(parameters: Sequence[Tensor], loss_scale: Tensor | None
 
 def correct_underflows(parameters: Sequence[Tensor], norms: Norms) -> bool:
     """Replace norms that are zero only because elements below 1e-22 have no square. Says whether there were any."""
-    zeros = np.flatnonzero(norms.each == 0).tolist()
+    if not (zeros := np.flatnonzero(norms.each == 0).tolist()):
+        return False
     gradients = {index: _for_norm(gradient) for index in zeros if (gradient := parameters[index].grad) is not None}
     nonzero = _to_list([widened(gradient).any() for gradient in gradients.values()])
     tiny = [index for index, underflowed in zip(gradients, nonzero, strict=True) if underflowed]
@@ -223,7 +226,9 @@ def _rescaled_norms(tensors: Sequence[Tensor]) -> list[float]:
 
 
 def _to_list(scalars: Sequence[Tensor]) -> list[float]:
-    return stacked(scalars).tolist() if scalars else []
+    if all(map(_IS_CPU, scalars)):  # with no device to wait for, joining them would only add work
+        return list(map(Tensor.item, scalars))
+    return stacked(scalars).tolist()
 
 
 def _joined(join: Callable[[tuple[Tensor, ...]], Tensor], tensors: Sequence[Tensor]) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_gradguard.common.devices import to_cpu
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.parameters import Mask, Parameters, ParameterTable
 from lightning_gradguard.evidence.schedules import Schedule, schedule_of
 from lightning_gradguard.evidence.step_hooks import inside_backward
@@ -27,7 +29,7 @@ Schedulers = Sequence[tuple[Any, bool, int]]
 """Each scheduler, whether the host advances it by the epoch, and after how many epochs or steps."""
 
 
-@dataclass(frozen=True)
+@record
 class Rate:
     """The learning rate of one parameter group.
 
@@ -62,7 +64,7 @@ class Rate:
         return len(self.recent) > 1 and self.value >= self.peak
 
 
-@dataclass(frozen=True)
+@record
 class OptimizerState:
     """An optimizer at the end of a window.
 
@@ -109,7 +111,7 @@ class OptimizerState:
     used_rates: Mapping[int, Sequence[float]] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@record
 class Optimizers:
     """All optimizers at the end of a window.
 
@@ -147,6 +149,7 @@ class _History:
     before_pass: bool = False
     last_step: int | None = None
     rates: list[Rate] = field(default_factory=list)
+    used: list[float] = field(default_factory=list)
     used_rates: dict[int, list[float]] = field(default_factory=dict)
     # By the `id` of the scheduler.
     schedules: dict[int, Schedule | None] = field(default_factory=dict)
@@ -175,11 +178,15 @@ class OptimizerReader:
         history.last_step, history.before_pass = step, not passes
         if inspected:
             history.stepped_at, history.after_pass = current_stack(), passes
-        _note_rates(optimizer, history.rates, step, inspected)
-        history.used_rates[step] = [
-            rate.value if inspected or not isinstance(group.get("lr"), Tensor) else math.nan
-            for rate, group in zip(history.rates, optimizer.param_groups, strict=False)
-        ]
+        given = [group.get("lr") for group in optimizer.param_groups]
+        # Most steps keep the very numbers of the step before.
+        if inspected or len(given) != len(history.used) or not all(map(operator.is_, given, history.used)):
+            _note_rates(optimizer, history.rates, step, inspected)
+            history.used = [
+                rate.value if inspected or not isinstance(value, Tensor) else math.nan
+                for rate, value in zip(history.rates, given, strict=False)
+            ]
+        history.used_rates[step] = history.used
 
     def take(self, step: int, table: ParameterTable, schedulers: Schedulers) -> Optimizers:
         optimizers = dict.fromkeys([*self.managed, *self._histories])

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from torch import nn
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.model import modules_of
 
 
-@dataclass(frozen=True)
+@record
 class Outset:
     """By then a strategy has wrapped the model.
 

@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 
 import torch
@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_gradguard.common.devices import Pending, is_capturing, results
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.numerics import spread_samples
 from lightning_gradguard.evidence.optimizers import tensors_of
 from lightning_gradguard.evidence.parameters import Floats, ParameterTable
@@ -27,7 +28,7 @@ _MAX_PASSES = 200
 _OPTIMIZER_STEP = Optimizer.profile_hook_step(lambda: None).__code__
 
 
-@dataclass(frozen=True)
+@record
 class Addition:
     """What one backward pass did to one parameter, in a few of its elements.
 
@@ -41,7 +42,7 @@ class Addition:
     after: Floats
 
 
-@dataclass(frozen=True)
+@record
 class Backward:
     """One backward pass.
 
@@ -55,7 +56,7 @@ class Backward:
     additions: dict[str, Addition] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@record
 class Step:
     """An optimizer's step, with the names of its parameters."""
 
@@ -63,7 +64,7 @@ class Step:
     members: frozenset[str]
 
 
-@dataclass(frozen=True)
+@record
 class Passes:
     """The events of a window, in order. None marks a gap before the next. A large model is sampled."""
 

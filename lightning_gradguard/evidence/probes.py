@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from torchmetrics import Metric
 
 from lightning_gradguard.common import names, settings
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.function_survey import FunctionSurvey
 from lightning_gradguard.evidence.model import is_compiled, modules_of
 from lightning_gradguard.evidence.rounds import RoundReader, Turn
@@ -41,7 +42,7 @@ _FOR_A_FUNCTION = "`probe()`, or call it from a submodule that is named in `Grad
 _SHARDED = "its weights are sharded across ranks"
 
 
-@dataclass(frozen=True)
+@record
 class ProbeSettings:
     """The arguments of ``GradCheck``."""
 
@@ -54,7 +55,7 @@ class ProbeSettings:
     max_routine_elements: int
 
 
-@dataclass(frozen=True)
+@record
 class Probe:
     """One comparison.
 
@@ -71,7 +72,7 @@ class Probe:
     required: bool = False
 
 
-@dataclass(frozen=True)
+@record
 class Probes:
     """The probes of one batch.
 
@@ -89,7 +90,7 @@ class Probes:
     functions: Collection[str] | None = None
 
 
-@dataclass(frozen=True)
+@record
 class _Target:
     """``module`` is empty for a Function that no submodule calls; ``call`` is None if there is an ``obstacle``."""
 
@@ -102,13 +103,20 @@ class _Target:
     twice: bool = False
 
 
-class _ProbeReader(RoundReader):
+class ProbeReader(RoundReader):
     def __init__(self, module: nn.Module, sharded: bool, options: ProbeSettings) -> None:
         super().__init__(module, sharded)
         self._options = options
         self._batch_size: int | None = None
         self._unasked_seconds = math.inf
         self._survey = FunctionSurvey(self._note_reach)
+
+    def next_batch(self) -> None:
+        """Called for every batch that is read, also between rounds."""
+
+    def note_loss(self, loss: Tensor) -> None:
+        """Called with the loss of each backward pass, also between rounds. It may start ``watching``."""
+        raise NotImplementedError
 
     def _running(self) -> Iterable[Returned | None]:
         """The outputs of the module calls that were captured in this batch."""
@@ -155,7 +163,7 @@ class _ProbeReader(RoundReader):
         return Probe(result, judgement, judgement.module or target.module or target.subject, target.required)
 
 
-class NamedProbeReader(_ProbeReader):
+class NamedProbeReader(ProbeReader):
     """Each module that the user has named, in the first batch of a round that calls it.
 
     Raises:
@@ -224,7 +232,7 @@ class NamedProbeReader(_ProbeReader):
                 yield _Target(name, name, _as_used(capture.call, capture.returned), limit, capture.obstacle)
 
 
-class DefaultProbeReader(_ProbeReader):
+class DefaultProbeReader(ProbeReader):
     """In each round, the custom Functions in the graph with the modules that call them, and one other submodule.
 
     A reduced round probes only Functions that are new. So do the batches after a step in which one first shows.
@@ -380,22 +388,29 @@ class _Contents(NamedTuple):
 
 
 def _in_order(modules: dict[str, nn.Module], max_elements: int) -> list[str]:
-    """The user's own classes first, then one of each other class, and last those that can give no verdict."""
+    """The user's own code first, then one of each other class, and last those that can give no verdict."""
     known: dict[int, _Contents] = {}
+    own = {name for name, module in modules.items() if _is_users(module)}
     ranks: dict[str, tuple[bool, bool, bool]] = {}
-    own: dict[type, bool] = {}
-    for name, module in sorted(modules.items(), key=lambda named: _reluctance(named[1], known)):
-        if name and not isinstance(module, Metric):
-            kind, (weights, padded, learns) = type(module), _contents(module, known)
-            repeats = kind in own
-            own[kind] = own[kind] if repeats else is_users_class(kind)
-            ranks[name] = padded or (weights > 0 and not learns) or weights > max_elements, not own[kind], repeats
+    seen: set[type] = set()
+    for name in sorted(modules, key=lambda name: (False, 0) if name in own else _reluctance(modules[name], known)):
+        if name and not isinstance(module := modules[name], Metric):
+            weights, padded, learns = _contents(module, known)
+            no_verdict = padded or (weights > 0 and not learns) or weights > max_elements
+            ranks[name] = no_verdict, name not in own, type(module) in seen
+            seen.add(type(module))
     return sorted(ranks, key=ranks.__getitem__)
 
 
-def _reluctance(module: nn.Module, known: dict[int, _Contents]) -> float:
-    """There is little to find in torch's own layers, and a large probe slows later steps by scattering the heap."""
-    return (_contents(module, known).weights or math.inf) if type(module).__module__.startswith("torch.") else 0
+def _is_users(module: nn.Module) -> bool:
+    """Also a library's module whose ``forward`` they have replaced."""
+    code = getattr(vars(module).get("forward") or type(module).forward, "__code__", None)
+    return is_users_class(type(module)) or (code is not None and origin_of(code.co_filename) == "user")
+
+
+def _reluctance(module: nn.Module, known: dict[int, _Contents]) -> tuple[bool, float]:
+    """There is little to find in a library's layers, and less in torch's, so the cheapest come first."""
+    return type(module).__module__.startswith("torch."), _contents(module, known).weights or math.inf
 
 
 def _contents(module: nn.Module, known: dict[int, _Contents]) -> _Contents:

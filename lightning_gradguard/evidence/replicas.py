@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.gradients import Gradients
 from lightning_gradguard.evidence.numerics import bit_sums
 from lightning_gradguard.evidence.optimizers import Optimizers
@@ -20,7 +21,7 @@ _TURNS = 16
 _WHOLE = 2**14
 
 
-@dataclass(frozen=True)
+@record
 class Replica:
     """What one rank tells the others.
 
@@ -35,7 +36,7 @@ class Replica:
     rates: Sequence[float]
 
 
-@dataclass(frozen=True)
+@record
 class Replicas:
     """The comparison at the end of a window. It is the same on all ranks.
 

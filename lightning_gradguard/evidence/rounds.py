@@ -6,7 +6,7 @@ import enum
 from contextlib import ExitStack
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_gradguard.evidence.model import is_compiled
 
@@ -30,18 +30,12 @@ class RoundReader:
         self.watching = self.wants_retry = False
         self._module, self._sharded = module, sharded
 
-    def next_batch(self) -> None:
-        """Called for every batch that is read, also between rounds."""
-
     def begin_round(self, turn: Turn) -> None:
         raise NotImplementedError
 
     def begin_batch(self, data: Any, cleanup: ExitStack) -> None:
         """Whatever is installed belongs on ``cleanup``, which closes before ``take``."""
         raise NotImplementedError
-
-    def note_loss(self, loss: Tensor) -> None:
-        """Called with the loss of each backward pass, also between rounds. It may start ``watching``."""
 
     def take(self, step: int) -> object:
         """Run the copies, and return the evidence. No signal handler runs meanwhile."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,6 +13,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from lightning_gradguard.common.failures import OWN_ERRORS
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.parameters import Floats
 from lightning_gradguard.probing.confinement import copier_for
 from lightning_gradguard.probing.limits import Budget, Inconclusive
@@ -27,7 +27,7 @@ _POINTS, _AFTER_THE_END = 200, 3
 _SECONDS = 1.0
 
 
-@dataclass(frozen=True)
+@record
 class Schedule:
     """Counted in advances of the scheduler.
 

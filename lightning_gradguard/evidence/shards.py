@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.gradients import Gradients
 from lightning_gradguard.evidence.histograms import Sample
 from lightning_gradguard.evidence.parameters import Floats
 from lightning_gradguard.evidence.updates import Updates
 
 
-@dataclass(frozen=True)
+@record
 class Shard:
     """What one rank knows of a window's sharded parameters.
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_gradguard.common.devices import Pending, results
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.parameters import ParameterTable
 from lightning_gradguard.tracing.fits import is_plain
 from lightning_gradguard.tracing.magnitudes import unobserved
@@ -18,7 +19,7 @@ from lightning_gradguard.tracing.magnitudes import unobserved
 _ALIKE = 1e-3
 
 
-@dataclass(frozen=True)
+@record
 class Copies:
     """A weight whose units are all alike.
 
@@ -33,7 +34,7 @@ class Copies:
     moved: bool
 
 
-@dataclass(frozen=True)
+@record
 class EqualUnits:
     """As of the end of a window.
 

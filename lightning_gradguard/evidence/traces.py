@@ -5,12 +5,13 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.parameters import ParameterTable
 from lightning_gradguard.evidence.stand_in_weights import can_stand_alone, standing_alone
 from lightning_gradguard.probing.randomness import device_state
@@ -23,7 +24,7 @@ from lightning_gradguard.tracing.recorder import Recorder
 _MAX_KEPT_BYTES = 64 * 2**20
 
 
-@dataclass(frozen=True)
+@record
 class Suspicion:
     """What a rule yields to have a step traced. However long it goes on yielding an equal one, that happens once.
 
@@ -42,7 +43,7 @@ class Suspicion:
     certain: bool = False
 
 
-@dataclass(frozen=True)
+@record
 class Traces:
     """What has come of one rule's suspicions. A trace is kept for as long as its suspicion is yielded.
 
@@ -66,12 +67,11 @@ class Traces:
         return self.possible and (suspicion.certain or not self.compiled) and suspicion not in self.answers
 
 
-@dataclass(frozen=True)
-class Beginning:
-    """A batch, and the state of torch's generators before it."""
+class Beginning(NamedTuple):
+    """A batch, its place in the epoch, and the state of torch's generators before it."""
 
     data: Any
-    index: int
+    place: int
     cpu_generator: Tensor | None
     device_generator: Tensor | None
 
@@ -89,6 +89,9 @@ class TraceReader:
         device: Where the model trains.
         true_shapes: If the model is sharded, gives the shapes of the parameters that are stored as flat pieces.
         knows_batch: Whether a step has no other data than its batch.
+
+    Attributes:
+        recorder: That of the present batch, if it is traced.
     """
 
     def __init__(
@@ -102,18 +105,13 @@ class TraceReader:
         self._knows_batch = knows_batch
         self._module, self._replay, self._device, self._true_shapes = module, replay, device, true_shapes
         self._beginnings: list[Beginning] = []
-        self._live: Recorder | None = None
+        self.recorder: Recorder | None = None
         self._installed = ExitStack()
 
     @property
     def batches(self) -> list[Any]:
         """Those of the present step, as far as they are kept."""
         return [beginning.data for beginning in self._beginnings]
-
-    @property
-    def recorder(self) -> Recorder | None:
-        """That of the present batch, if it is traced."""
-        return self._live
 
     def keep_batch(self, data: Any, index: int, continues_step: bool, with_generators: bool) -> None:
         if self._replay is None:
@@ -124,8 +122,11 @@ class TraceReader:
         elif len(self._beginnings) * _bytes_in(data) > _MAX_KEPT_BYTES:
             del self._beginnings[0]
         # A step may pop items from its batch.
-        data = data.copy() if type(data) in (list, dict) else copy.copy(data) if isinstance(data, Mapping) else data
-        cpu = torch.get_rng_state() if with_generators else None
+        if type(data) in (list, dict):
+            data = data.copy()
+        elif type(data) is not tuple and isinstance(data, Mapping):
+            data = copy.copy(data)
+        cpu = torch.default_generator.get_state() if with_generators else None
         self._beginnings.append(Beginning(data, index, cpu, device_state(self._device) if with_generators else None))
 
     def forget_batches(self) -> None:
@@ -134,19 +135,20 @@ class TraceReader:
     def begin(self, table: ParameterTable, data: Any, step: int, request: Suspicion, cleanup: ExitStack) -> None:
         if request.certain:
             cleanup.enter_context(eager())
-        self._live = self._recorder(table, data, step, request.deep)
+        self.recorder = self._new_recorder(table, data, step, request.deep)
         cleanup.callback(self._installed.close)
-        self._installed.enter_context(recording(self._live))
+        self._installed.enter_context(recording(self.recorder))
 
     def after_last_backward(self) -> None:
         """Only a deep trace has a use for the optimizer's operations, which are most of a step's."""
-        if self._live is not None and not self._live.trace.deep:
+        if self.recorder is not None and not self.recorder.trace.deep:
             self._installed.close()
 
-    def take(self) -> Trace | None:
-        """The trace of the batch that has ended, if there is one."""
-        live, self._live = self._live, None
-        return None if live is None else live.trace
+    def take(self) -> Trace:
+        """The trace of the traced batch that has ended."""
+        live, self.recorder = self.recorder, None
+        assert live is not None
+        return live.trace
 
     def now(self, table: ParameterTable, step: int, passes: int, deep: bool, loss: Tensor | None) -> Iterator[Trace]:
         """Traces of the step's batches, the latest first: the one under way if it will do, or else replays.
@@ -158,7 +160,7 @@ class TraceReader:
             deep: Whether magnitudes are needed.
             loss: A loss whose backward pass is about to fail.
         """
-        beginnings, live = list(self._beginnings), self._live
+        beginnings, live = list(self._beginnings), self.recorder
         if live is not None and live.trace.error is None and (live.trace.deep or not deep):
             if loss is not None:
                 live.note_loss(loss)
@@ -173,14 +175,14 @@ class TraceReader:
             assert self._replay is not None
             self._installed.close()  # two tracers at once would hide operations from each other
             with nullcontext() if shapes is None else standing_alone(self._module, shapes):
-                recorder = self._recorder(table, beginning.data, step, deep)
+                recorder = self._new_recorder(table, beginning.data, step, deep)
                 self._replay(beginning, recorder, passes)
             trace = recorder.trace
             # Other values may have led the step another way, to a loss that has a graph.
             if trace.error is None and (shapes is None or (trace.passes and not trace.passes[-1].loss.real)):
                 yield trace
 
-    def _recorder(self, table: ParameterTable, data: Any, step: int, deep: bool) -> Recorder:
+    def _new_recorder(self, table: ParameterTable, data: Any, step: int, deep: bool) -> Recorder:
         data = data if self._knows_batch else None
         # The table may be some steps old, and layers may have been replaced since.
         return Recorder(self._module, ParameterTable(self._module, table.named()).named(), data, step, deep)

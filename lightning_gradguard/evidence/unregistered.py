@@ -17,6 +17,8 @@ _NOT_SEARCHED = MODULE_INTERNALS | {"_trainer", "_fabric", "_hparams_initial"}
 _MAX_DEPTH = 4
 _MAX_ITEMS = 1000
 _MAX_CASTS = 4
+# A list that begins with so many items that cannot learn is a data set.
+_SAMPLES_OF_DATA = 32
 
 
 def find_unregistered(model: nn.Module) -> dict[str, Tensor]:
@@ -28,7 +30,7 @@ def find_unregistered(model: nn.Module) -> dict[str, Tensor]:
         for attribute, value in vars(module).items():
             if attribute not in _NOT_SEARCHED and not isinstance(value, int | float | str):
                 found.update(_search(value, clean(f"{name}.{attribute}".lstrip(".")), seen, _MAX_DEPTH))
-    return found
+    return {path: leaf for path, leaf in found.items() if leaf.grad is not None}
 
 
 def _search(value: object, path: str, seen: set[int], depth: int) -> Iterator[tuple[str, Tensor]]:
@@ -37,12 +39,17 @@ def _search(value: object, path: str, seen: set[int], depth: int) -> Iterator[tu
     seen.add(id(value))
     if isinstance(value, Tensor):
         leaf = _leaf_behind(value) if value.requires_grad else None
-        if leaf is not None and leaf.grad is not None and (leaf is value or id(leaf) not in seen):
+        if leaf is not None and (leaf is value or id(leaf) not in seen):
             seen.add(id(leaf))
             yield path, leaf
         return
-    for key, item in islice(_contents(value), _MAX_ITEMS):
-        yield from _search(item, f"{path}.{key}", seen, depth - 1)
+    may_be_data = isinstance(value, list | tuple)
+    for count, (key, item) in enumerate(islice(_contents(value), _MAX_ITEMS)):
+        if may_be_data and count == _SAMPLES_OF_DATA:
+            return
+        found = list(_search(item, f"{path}.{key}", seen, depth - 1))
+        may_be_data &= not (found or isinstance(item, nn.Module | nn.Parameter))
+        yield from found
 
 
 def _contents(value: object) -> Iterator[tuple[object, object]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_gradguard.common.devices import Pending, known, results
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.numerics import FROZEN, checksums, gradient_norms, gradient_norms_later
 from lightning_gradguard.evidence.optimizers import tensors_of
 from lightning_gradguard.evidence.parameters import Floats, Mask, ParameterTable
@@ -23,7 +24,7 @@ from lightning_gradguard.evidence.weights import SAMPLE, WeightSample, sample_we
 _DIRECTIONS = 5
 
 
-@dataclass(frozen=True)
+@record
 class Updates:
     """One value for each parameter, over a window.
 
@@ -55,7 +56,7 @@ class Updates:
     steps: Floats = field(default_factory=lambda: np.full(1, np.nan))
 
 
-@dataclass(frozen=True)
+@record
 class _Step:
     """One optimizer step that is inspected. Its numbers stay on the device until the window ends."""
 
@@ -126,7 +127,7 @@ class UpdateReader:
 
     def after_step(self, optimizer: Optimizer) -> bool:
         """Says whether this step was inspected."""
-        if not self._begun or optimizer not in self._begun:
+        if optimizer not in self._begun:
             return False
         self._inspected.append(self._begun.pop(optimizer))
         self._inspected[-1].sample()

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.losses import as_returned, loss_in, scalar
 from lightning_gradguard.evidence.non_finite import read_buffers
 from lightning_gradguard.evidence.numerics import fetch
 
 
-@dataclass(frozen=True)
+@record
 class Validation:
     """A validation has ended.
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from types import BuiltinFunctionType
 from typing import Any
 
 from torch.autograd import Function
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.findings import ProbeResult
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.exhaustive import confirmed
@@ -24,7 +25,7 @@ from lightning_gradguard.probing.verdicts import Judgement, judge
 _Decide = Callable[[Call, Budget], Judgement]
 
 
-@dataclass(frozen=True)
+@record
 class Extent:
     """What a probe does besides comparing first derivatives along a few directions.
 

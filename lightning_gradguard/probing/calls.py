@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from types import BuiltinMethodType, MethodType
 from typing import Any
 
@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from torch.autograd import Function
 
 from lightning_gradguard.common.devices import to_cpu
+from lightning_gradguard.common.records import record
 from lightning_gradguard.probing import internals
 from lightning_gradguard.probing.copying import DataCopier, Path, tensors_in
 from lightning_gradguard.source.arguments import parameters_of
 
 
-@dataclass(frozen=True)
+@record
 class Call:
     """``target(*args, **kwargs)``, not yet made.
 

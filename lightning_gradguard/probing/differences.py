@@ -5,12 +5,12 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from itertools import combinations
 
 import torch
 from torch import Tensor
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.probing.experiment import Experiment, Offsets, Variable
 from lightning_gradguard.probing.limits import Inconclusive
 from lightning_gradguard.probing.precision import fits_float32, wide_copy
@@ -49,7 +49,7 @@ class Agreement(enum.Enum):
     UNRESOLVED = enum.auto()  # both slopes are zero, or lost in the rounding of the output
 
 
-@dataclass(frozen=True)
+@record
 class Slope:
     """One directional derivative, measured both ways.
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.probing import internals
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.confinement import copier_for
@@ -37,7 +38,7 @@ class Variable:
     original: Tensor
 
 
-@dataclass(frozen=True)
+@record
 class Derivative:
     """One forward and backward.
 

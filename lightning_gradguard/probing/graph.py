@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.graph import Node
 
 from lightning_gradguard.common.nodes import walk
+from lightning_gradguard.common.records import record
 from lightning_gradguard.probing import internals
 
 # Operators of torch whose backward is, by design, not the derivative of their forward.
@@ -24,7 +23,7 @@ _INEXACT_NODES = {
 }
 
 
-@dataclass(frozen=True)
+@record
 class Graph:
     """The parts of a graph that can disagree with finite differences.
 

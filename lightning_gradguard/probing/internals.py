@@ -129,7 +129,7 @@ def without_autocast() -> AbstractContextManager[Any]:
 def is_symbolic() -> bool:
     """Whether this thread's calls are being traced, exported or transformed, and have no plain tensors."""
     traced = torch._C._get_tracing_state() is not None or torch._C._are_functorch_transforms_active()
-    return traced or any(mode.is_infra_mode() for mode in dispatch_modes())
+    return traced or (torch._C._len_torch_dispatch_stack() > 0 and any(m.is_infra_mode() for m in dispatch_modes()))
 
 
 def never_compile(code: CodeType) -> None:
@@ -143,9 +143,8 @@ def function_of(node: object) -> type[Function] | None:
     return getattr(node, "_forward_cls", None)
 
 
-def nodes_made() -> int:
-    """How many nodes autograd has made in this thread."""
-    return torch._C._autograd._get_sequence_nr()
+nodes_made = torch._C._autograd._get_sequence_nr
+"""How many nodes autograd has made in this thread."""
 
 
 def output_count(node: Any) -> int:

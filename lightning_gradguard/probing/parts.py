@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
 from torch import nn
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.probing import internals
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.experiment import Experiment, Offsets
@@ -21,7 +22,7 @@ from lightning_gradguard.probing.watching import watching_functions, watching_mo
 _CALLS_KEPT = 3
 
 
-@dataclass(frozen=True)
+@record
 class Part:
     """An inner call, and the dotted name of the submodule that it is, or that makes it."""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch.autograd import Function
 from torch.utils.checkpoint import CheckpointFunction
 
 from lightning_gradguard.common.nodes import walk
+from lightning_gradguard.common.records import record
 from lightning_gradguard.probing import internals
 from lightning_gradguard.probing.copying import Path, paths_in
 from lightning_gradguard.probing.watching import on_return
@@ -21,7 +21,7 @@ Edge = tuple[Any, int]
 """A node, and the number of one of its outputs."""
 
 
-@dataclass(frozen=True)
+@record
 class Reach:
     """The graph behind some tensors. It keeps that graph alive, so it is not kept.
 

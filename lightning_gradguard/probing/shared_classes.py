@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import enum
 import functools
-import linecache
-import re
 import sys
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -18,7 +17,6 @@ from lightning_gradguard.probing.allowed import is_machinery
 _PUBLIC = (Tensor, torch.autograd.Function, *vars(nn).values(), *vars(torch.distributions).values())
 _TORCH_CLASSES = {base for each in _PUBLIC if isinstance(each, type) for base in each.__mro__[:-1]}
 _NOT_THE_USERS = ("lightning_gradguard.", "typing_extensions")  # the latter wraps what torch has deprecated
-_DEFINITION = re.compile(r"\n +(?:def )?(\w+)(?: =|[:(])")
 _PRINTING = {"__repr__", "__str__", "__format__"}
 # These make, find, compare, annotate or print an enum's members.
 _ENUM_BASICS = {"__new__", "__new_member__", "_new_member_", "__init__", "_generate_next_value_", "_missing_"}
@@ -64,15 +62,13 @@ def _is_code(member: Any) -> bool:
 
 def _is_users_code(member: Any) -> bool:
     kind = type(member)
+    if kind is FunctionType:  # the two differ under a decorator
+        return _is_users_module(member.__globals__.get("__name__")) or _is_users_module(member.__module__)
     if kind in (staticmethod, classmethod):
         return _is_users_code(member.__func__)
     if kind in (functools.partialmethod, functools.cached_property):
         return _is_users_code(member.func)
-    if kind is property:
-        return _is_users_code(member.fget)
-    # The two differ under a decorator.
-    homes = (member.__globals__.get("__name__"), member.__module__) if kind is FunctionType else ()
-    return any(map(_is_users_module, homes))
+    return kind is property and _is_users_code(member.fget)
 
 
 @functools.cache
@@ -82,11 +78,18 @@ def _is_users_module(name: str | None) -> bool:
 
 def _defines(kind: type, name: str) -> bool:
     """Whether the file of the class defines the name. Without the file, it is taken to."""
-    names = _names_in(getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
-    return names is None or name in names
+    return _is_defined_in(getattr(sys.modules.get(kind.__module__), "__file__", None) or "", name)
 
 
 @functools.cache
-def _names_in(file: str) -> frozenset[str] | None:
-    source = "".join(linecache.getlines(file))
-    return frozenset(_DEFINITION.findall(source)) if source else None
+def _is_defined_in(file: str, name: str) -> bool:
+    source = _source_of(file)
+    return not source or any(f"{start}{name}{end}" in source for start in ("    ", " def ") for end in (" =", ":", "("))
+
+
+@functools.lru_cache(maxsize=1)
+def _source_of(file: str) -> str:
+    try:
+        return Path(file).read_text(encoding="utf-8")
+    except (OSError, ValueError):
+        return ""

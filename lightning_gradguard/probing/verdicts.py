@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.findings import Location, Verdict
 from lightning_gradguard.probing import internals, patterns
 from lightning_gradguard.probing.approximation import is_iterative, why_approximate
@@ -26,7 +27,7 @@ _WRONG_GRADIENTS_NAMED = 3
 _FEW_VARIABLES = 8
 
 
-@dataclass(frozen=True)
+@record
 class Judgement:
     """A verdict with all that is known about it.
 

@@ -69,8 +69,8 @@ class HeatMap:
             # A scaler overflows now and then by design, which would paint every wide column as NaN.
             finite = np.isfinite(norms).all(axis=1)
             norms, columns = (norms[finite], columns[finite]) if finite.any() else (norms, columns)
-        columns, starts = np.unique(columns, return_index=True)
-        norms = np.maximum.reduceat(norms, starts)
+        starts = series.starts_of(columns)
+        columns, norms = columns[starts], np.maximum.reduceat(norms, starts)
         fresh = np.empty((len(columns), len(cells.MEASURES), norms.shape[1]), np.uint8)
         gradient, update = fresh[:, 0], fresh[:, 1]
         gradient[:] = cells.encode(window.parameters.per_element(norms))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
@@ -26,6 +27,7 @@ _SCORES_AT_ONCE = 2**20
 # With fewer, the loss of a sample is too noisy to compare with chance.
 _FEWEST_ROWS = 256
 _COLUMNS = 256
+_COUNTED_LABELS = 4096
 _FEWEST_SAMPLES = 4
 _SAMPLES_PER_CLASS = 8
 
@@ -38,6 +40,27 @@ def fit_of(name: str, prediction: Tensor, target: Tensor, options: Mapping[str, 
         if name in CLASSIFICATION:
             return _classification(name, prediction, target, options.get("ignore_index", -100))
         return _binary(name, prediction, target) if name in BINARY else _regression(prediction, target)
+
+
+def error_and_chance(
+    name: str, prediction: Tensor, target: Tensor, ignored: int
+) -> Pending[tuple[float, float] | None]:
+    """Two numbers of the fit. For class labels, the commonest targets, they take a fifth of its operations."""
+    if name != "nll_loss" or prediction.ndim < 2 or not _FEWEST_SAMPLES <= target.numel() <= _COUNTED_LABELS:
+        fit = fit_of(name, prediction, target, {"ignore_index": ignored})
+        return fit.then(lambda fit: None if fit is None else (fit.error, fit.chance))
+    with unobserved():
+        errors = functional.nll_loss(prediction, target, ignore_index=ignored, reduction="none")
+        return Pending(partial(_labelled, prediction.shape[1], ignored), errors, target.to(torch.int32, copy=True))
+
+
+def _labelled(classes: int, ignored: int, errors: Any, labels: Any) -> tuple[float, float]:
+    counts = Counter(labels.ravel().tolist())
+    del counts[ignored]
+    total = counts.total()
+    entropy = -sum(count / total * math.log(count / total) for count in counts.values())
+    error = float(errors.sum()) / total if total else math.nan
+    return error, _classification_fit(classes, error, 0, 0, total, entropy, len(counts), -1).chance
 
 
 def spread_of(output: Tensor) -> Pending[float | None]:

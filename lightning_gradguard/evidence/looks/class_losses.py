@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.graph import RESHAPES, Operation, signed
 from lightning_gradguard.evidence.live_graph import LiveGraph
 
 
-@dataclass(frozen=True)
+@record
 class ClassLoss:
     """It holds tensors, and so is for readers only.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_gradguard.common.devices import Pending
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.graph import LossGraph, Operation
 from lightning_gradguard.evidence.live_graph import LiveGraph
 from lightning_gradguard.evidence.looks.class_losses import class_losses
@@ -19,7 +19,7 @@ from lightning_gradguard.source.frames import Stack
 _SAME_LOSS = frozenset({"Sum", "Mean", "MaskedFill", "Neg", "View"})
 
 
-@dataclass(frozen=True)
+@record
 class Ignored:
     """The targets of a cross-entropy that is all there is to learn from.
 
@@ -39,7 +39,7 @@ class Ignored:
     stack: Stack
 
 
-@dataclass(frozen=True)
+@record
 class Unaligned:
     """The samples of a CTC loss.
 

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 from torch import Tensor
 
 from lightning_gradguard.common.devices import Pending
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.batches import MAX_LABELS, fields_of, labels_in
 from lightning_gradguard.evidence.live_graph import LiveGraph
 from lightning_gradguard.evidence.looks.class_losses import class_losses
 from lightning_gradguard.evidence.parameters import Floats
 
 
-@dataclass(frozen=True)
+@record
 class LabelField:
     """The tensor at this place in the batch holds a loss's targets, among so many classes."""
 

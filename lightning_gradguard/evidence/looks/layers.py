@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -13,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from lightning_gradguard.common.devices import Pending, known
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.baseline import OverChance, compare_with_chance
 from lightning_gradguard.evidence.graph import RESHAPES, SELECTIONS, Operation
 from lightning_gradguard.evidence.live_graph import LiveGraph
@@ -41,7 +41,7 @@ _ROWS, _COLUMNS = 64, 1024
 _HIGH_LOSS = 3
 
 
-@dataclass(frozen=True)
+@record
 class FirstLayer:
     """A layer whose input has no gradient. Its columns are features or channels.
 
@@ -65,7 +65,7 @@ class FirstLayer:
     stack: Stack
 
 
-@dataclass(frozen=True)
+@record
 class Gain:
     """A layer at the first step. ``spread`` is the root mean square of its weight; the rest is as in ``FirstLayer``."""
 
@@ -76,7 +76,7 @@ class Gain:
     sequel: Sequel
 
 
-@dataclass(frozen=True)
+@record
 class Start:
     """The first batch of a run that is not resumed.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_gradguard.common.devices import Pending, known, to_cpu
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.graph import Operation, behind
 from lightning_gradguard.evidence.live_graph import LiveGraph
 from lightning_gradguard.evidence.looks.class_losses import ClassLoss, class_losses
@@ -33,7 +33,7 @@ _READ = 1e-5
 _ABOVE_OTHER_SAMPLES = 10
 
 
-@dataclass(frozen=True)
+@record
 class Leak:
     """A prediction that reads its own target.
 
@@ -47,7 +47,7 @@ class Leak:
     stack: Stack
 
 
-@dataclass(frozen=True)
+@record
 class _Match:
     """A lookup whose tokens are the targets, ``shift`` places on.
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.graph import RESHAPES, SELECTIONS
 
 Record = TypeVar("Record")
@@ -16,7 +16,7 @@ KEEPING = RESHAPES | SELECTIONS | {"Expand"}
 """Give no number that their input lacks."""
 
 
-@dataclass(frozen=True)
+@record
 class Look:
     """What was read in the graph of one backward pass.
 
@@ -38,7 +38,7 @@ class Look:
         return [record for record in self.records if isinstance(record, kind)]
 
 
-@dataclass(frozen=True)
+@record
 class Looks:
     """Those of a window. Most windows have none."""
 

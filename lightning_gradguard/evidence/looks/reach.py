@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -13,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lightning_gradguard.common.devices import Pending
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.graph import RESHAPES, SELECTIONS, Operation
 from lightning_gradguard.evidence.live_graph import LiveGraph
 from lightning_gradguard.evidence.looks.look import ELEMENTS
@@ -42,7 +42,7 @@ _FEWEST = 4
 _SAMPLES_PER_FACTOR = 8
 
 
-@dataclass(frozen=True)
+@record
 class Reach:
     """A sample of the targets, in the units of the last activation: any rescaling after it is undone.
 

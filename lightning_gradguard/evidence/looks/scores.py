@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
 from lightning_gradguard.common.devices import Pending
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.graph import RESHAPES, Operation
 from lightning_gradguard.evidence.live_graph import LiveGraph
 from lightning_gradguard.evidence.looks.look import KEEPING
@@ -27,7 +27,7 @@ _NORMALISING = ("Logsumexp", "Exp")
 _ROWS = 16
 
 
-@dataclass(frozen=True)
+@record
 class Scores:
     """Some rows of the input of ``nll_loss`` or ``ctc_loss``, which no ``log_softmax`` has made.
 
@@ -42,7 +42,7 @@ class Scores:
     stack: Stack
 
 
-@dataclass(frozen=True)
+@record
 class Picked:
     """The whole loss is one entry of each row of a trainable layer's output, so that it has no floor."""
 

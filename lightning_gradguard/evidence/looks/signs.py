@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_gradguard.common.devices import Pending
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.graph import RESHAPES, LossGraph, Operation
 from lightning_gradguard.evidence.live_graph import LiveGraph
 from lightning_gradguard.evidence.looks.look import KEEPING
@@ -33,7 +33,7 @@ _NORMS = RESHAPES | {"Expand", "ClampMin"}
 _MAX_MEASURES = 6
 
 
-@dataclass(frozen=True)
+@record
 class Signs:
     """A loss that is made of measures of fit, all with one sign, and of nothing else that depends on the data.
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from lightning_gradguard.common.devices import Pending, known
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.graph import Operation
 from lightning_gradguard.evidence.live_graph import LiveGraph
 from lightning_gradguard.evidence.looks.look import KEEPING
@@ -25,7 +25,7 @@ _RESAMPLING = ("Upsample", "Pool")
 _MAX_STEPS = 32
 
 
-@dataclass(frozen=True)
+@record
 class Squashed:
     """The result of one softmax or sigmoid goes into another, at the loss.
 

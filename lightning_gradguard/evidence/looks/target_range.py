@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from itertools import combinations
 from typing import Literal
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_gradguard.common.devices import Pending
+from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.graph import LossGraph, Operation
 from lightning_gradguard.evidence.live_graph import LiveGraph
 from lightning_gradguard.evidence.looks.look import ELEMENTS, KEEPING
@@ -30,7 +30,7 @@ _MAX_PRODUCTS = 6
 _ROUNDING = 0.02
 
 
-@dataclass(frozen=True)
+@record
 class TargetRange:
     """A sample of the targets that count in a loss.
 

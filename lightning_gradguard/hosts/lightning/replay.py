@@ -30,7 +30,7 @@ def replay(trainer: Trainer, beginning: Beginning, recorder: Recorder, passes: i
         _mute_side_effects(module)
         with suppress(Enough, Exception), recording(recorder, rehearsed_passes=passes):
             with trainer.precision_plugin.train_step_context():
-                output = _call_training_step(module, copy.copy(beginning.data), beginning.index)
+                output = _call_training_step(module, copy.copy(beginning.data), beginning.place)
             loss = output.get("loss") if isinstance(output, Mapping) else output
             if isinstance(loss, Tensor) and module.automatic_optimization:
                 recorder.rehearse_backward(loss)

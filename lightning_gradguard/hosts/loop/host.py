@@ -18,7 +18,6 @@ from torch._dynamo.eval_frame import OptimizedModule
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lightning_gradguard.common.settings import SettingError
 from lightning_gradguard.engine.host import Setup
 from lightning_gradguard.engine.loose_ranks import LooseRanks
 from lightning_gradguard.evidence.batches import Batches
@@ -47,6 +46,7 @@ from lightning_gradguard.tracing.recorder import Recorder
 
 Models = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
 
+_CPU = torch.device("cpu")
 _UNSEEN: dict[type, str] = {
     Logged: "outside a Trainer, scores and validation losses are not seen; only modes and inputs are judged",
     **dict.fromkeys((Saved, Restored), "outside a Trainer, checkpoints are not seen; only drift is judged"),
@@ -68,8 +68,6 @@ class LoopHost:
     manual, in_child = True, False
 
     def __init__(self, model: Models, log_dir: str | os.PathLike[str] | None) -> None:
-        if not isinstance(log_dir, str | os.PathLike | None) or log_dir == "":
-            raise SettingError(f"`log_dir` must be a path or None, not {log_dir!r}")
         self._model: nn.Module | None = _as_one(model)
         given = model.modules() if isinstance(model, nn.Module) else ()
         self._wrapper = next((each for each in given if isinstance(each, DistributedDataParallel)), None)
@@ -226,9 +224,6 @@ class LoopHost:
         self.stopping = True
 
 
-_CPU = torch.device("cpu")
-
-
 class _Compiled(nn.Module):
     """Marks a model as compiled, as torch's wrapper does."""
 
@@ -256,15 +251,13 @@ def _with_others(model: nn.Module, values: Sequence[Any]) -> nn.Module:
     return nn.ModuleList([model, *(each for each in (*values, *held) if issubclass(type(each), nn.Module))])
 
 
-def _as_one(models: object) -> nn.Module:
-    if isinstance(models, Mapping | list | tuple) and models:
-        named = models.items() if isinstance(models, Mapping) else enumerate(models)
-        holder = nn.Module()
-        holder._modules.update({str(name): _as_one(each) for name, each in named})
-        return holder
-    if not isinstance(models, nn.Module):
-        raise SettingError(f"`model` must be a `torch.nn.Module`, or a list or dict of them, not {models!r:.80}")
-    return _unwrapped(models)
+def _as_one(models: Models) -> nn.Module:
+    if isinstance(models, nn.Module):
+        return _unwrapped(models)
+    named = models.items() if isinstance(models, Mapping) else enumerate(models)
+    holder = nn.Module()
+    holder._modules.update({str(name): _as_one(each) for name, each in named})
+    return holder
 
 
 def _unwrapped(model: Any) -> nn.Module:

@@ -89,15 +89,17 @@ def replaying() -> Iterator[None]:
         _thread.listener, _thread.replays = listener, False
 
 
-@uncompiled
-def tell(event: str, *arguments: Any) -> None:
-    """What the listener itself runs is no event."""
+def tell_directly(event: str, *arguments: Any) -> None:
+    """For a caller that is hidden from the compiler already. What the listener itself runs is no event."""
     listener, _thread.listener = _thread.listener, None
     try:
         if listener is not None:
             getattr(listener, event)(*arguments)
     finally:
         _thread.listener = listener
+
+
+tell = uncompiled(tell_directly)
 
 
 def _transparent(function: Function) -> Function:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from torch import nn
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.capture import watchable
 from lightning_gradguard.probing.limits import Budget, Inconclusive
@@ -29,7 +30,7 @@ from lightning_gradguard.probing.shrinking import is_expensive
 _SCREENED, _CONFIRMED = 3, 5
 
 
-@dataclass(frozen=True)
+@record
 class Unjudged:
     """A module takes samples and may mix them, and the trials cannot tell."""
 

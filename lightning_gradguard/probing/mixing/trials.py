@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Mapping, Sequence
 from contextlib import closing, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.probing import internals
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.confinement import Confined
@@ -36,7 +37,7 @@ class Spread(enum.Enum):
     UNKNOWN = enum.auto()  # it differs, and has no axis of samples
 
 
-@dataclass(frozen=True)
+@record
 class Axis:
     """A guess at where the samples lie in a call's inputs."""
 
@@ -44,7 +45,7 @@ class Axis:
     size: int
 
 
-@dataclass(frozen=True)
+@record
 class Trial:
     """A call of ``samples`` samples, and the same call with the sample at ``row`` replaced."""
 

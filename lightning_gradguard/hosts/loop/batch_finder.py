@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Collection
-from contextlib import ExitStack
 from types import FrameType
 from typing import Any, TypeVar, cast
 
@@ -40,14 +39,14 @@ class Stop(BaseException):
 
 def _contained(method: Method) -> Method:
     @functools.wraps(method)
-    def contained(self: Batches, *arguments: Any) -> None:
+    def contained(self: BatchFinder, *arguments: Any) -> None:
         if not self._engine.finished:
             self._engine.attempt(method, self, *arguments)
 
     return cast(Method, contained)
 
 
-class Batches:
+class BatchFinder:
     """See ``intercepts.Listener``.
 
     A batch is *paused* once its work is done and something else runs, such as a loader or an evaluation. It is *late*
@@ -214,12 +213,10 @@ class Batches:
     def _end_batch(self, loss: Tensor | None = None) -> None:
         """Probes run here, which may be inside the user's ``no_grad`` or ``autocast``."""
         self._is_open = False
-        with ExitStack() as usual:
-            if not torch.is_grad_enabled():
-                usual.enter_context(torch.inference_mode(False))
-                usual.enter_context(torch.enable_grad())
-            if torch.is_autocast_enabled("cpu"):
-                usual.enter_context(torch.autocast("cpu", enabled=False))
+        if torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu"):
+            self._engine.end_batch(loss)
+            return
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
             self._engine.end_batch(loss)
 
     def _pause(self, due: bool) -> None:
