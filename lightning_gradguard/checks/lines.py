@@ -14,9 +14,13 @@ from lightning_gradguard.evidence.optimizers import Optimizers, OptimizerState
 from lightning_gradguard.evidence.parameters import Mask
 from lightning_gradguard.findings import Location
 from lightning_gradguard.source import search
-from lightning_gradguard.source.calls import call_at, calls_in
+from lightning_gradguard.source.calls import calls_in
 from lightning_gradguard.source.frames import Stack, origin_of, user_frame
 from lightning_gradguard.source.locate import locate_frame, locate_function
+from lightning_gradguard.source.syntax import (
+    call_at,
+    called_name,
+)
 from lightning_gradguard.tracing.cause import place
 from lightning_gradguard.tracing.origins import Origin
 from lightning_gradguard.tracing.record import Trace
@@ -39,8 +43,7 @@ def also_at(stack: Stack, blamed: Stack, opening: str) -> list[str]:
 
 def callee(origin: Origin) -> str:
     """The name of what the line calls, as the user wrote it."""
-    call = call_at(origin.stack[0]) if origin.stack else None
-    return ast.unparse(call.func).rpartition(".")[2] if call else ""
+    return called_name(call_at(origin.stack[0])) if origin.stack else ""
 
 
 def _with_numbers(origin: Origin, label: str) -> Place:

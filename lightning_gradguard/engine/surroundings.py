@@ -12,7 +12,7 @@ from lightning_gradguard.evidence.evaluation_noise import Evaluated, HookCalls, 
 from lightning_gradguard.evidence.inputs import InputReader, InputStatistics
 from lightning_gradguard.evidence.optimizers import tensors_of
 from lightning_gradguard.evidence.validation import Validation, ValidationReader
-from lightning_gradguard.source.hooks import hooks_that_evaluate
+from lightning_gradguard.source.modes import hooks_that_evaluate
 
 # Watching a hook slows all Python code meanwhile, the loader's too.
 _WATCHED_EPOCHS, _WATCHED_BATCHES = 3, 500

@@ -1,4 +1,4 @@
-"""Finds calls and assignments in the source: by name in the methods of a class, or the one that a frame was making."""
+"""Finds calls and statements in the methods of a class, by their names and text."""
 
 from __future__ import annotations
 
@@ -7,15 +7,18 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from types import CodeType
-from typing import TypeVar
 
 from lightning_gradguard.findings import Location
 from lightning_gradguard.source.files import source_of
-from lightning_gradguard.source.frames import Frame, origin_of
-from lightning_gradguard.source.locate import locate_node, syntax_of
-from lightning_gradguard.source.search import expression_at, methods_of
+from lightning_gradguard.source.frames import origin_of
+from lightning_gradguard.source.locate import locate_node
+from lightning_gradguard.source.search import methods_of
+from lightning_gradguard.source.syntax import (
+    Node,
+    called_name,
+    nodes_of,
+)
 
-_Node = TypeVar("_Node", bound=ast.AST)
 _RATE = re.compile(r"\b(lr|learning_rate|step_size)\b")
 _FREEZES = re.compile(r"\.requires_grad = (?!True$)|\.requires_grad_\((?!(True)?\))|\.freeze\(\)")
 _UPDATES = re.compile(r"^(?![^\s(]*\.grad\b)\S+( [-+]= |\.(add|sub|copy)_\(|\.data = ).*\.grad\b")
@@ -27,10 +30,14 @@ _NON_FINITE = re.compile(
 )
 
 
+def nodes_in(kind: type, wanted: type[Node]) -> list[tuple[CodeType, Node]]:
+    return [(code, node) for code in methods_of(kind) for node in nodes_of(code, wanted)]
+
+
 def calls_in(kind: type, pattern: str) -> list[Location]:
     """Where the methods of a class call something whose name matches the pattern."""
     calls = nodes_in(kind, ast.Call)
-    return [locate_node(*call) for call in calls if re.fullmatch(pattern, ast.unparse(call[1].func).rpartition(".")[2])]
+    return [locate_node(code, call) for code, call in calls if re.fullmatch(pattern, called_name(call))]
 
 
 def freezes_in(kind: type) -> list[Location]:
@@ -74,11 +81,6 @@ def generator_line(kind: type) -> Location | None:
     return next(iter(calls_in(kind, "default_rng|RandomState|Random|Generator|(manual_)?seed")), None)
 
 
-def text_at(frame: Frame) -> str:
-    node = expression_at(frame)
-    return "" if node is None else ast.unparse(node)
-
-
 def non_finite_return(kind: type, method: str, tensor: bool) -> Location | None:
     """Where a method returns a NaN or an Inf that is written out, not computed: as a tensor, or else a number."""
     for code, node in nodes_in(kind, ast.Return):
@@ -105,7 +107,7 @@ def updates_by_hand(kind: type) -> list[Location]:
 
 def last_use_of_rate(code: CodeType) -> Location | None:
     """The last statement of a function that computes with a learning rate; in an optimizer, that is the update."""
-    nodes = ast.walk(definition) if (definition := syntax_of(code)) else ()
+    nodes = nodes_of(code, ast.stmt)
     statements = [node for node in nodes if isinstance(node, ast.Expr | ast.Assign | ast.AugAssign)]
     uses = [
         each
@@ -113,21 +115,3 @@ def last_use_of_rate(code: CodeType) -> Location | None:
         if isinstance(each.value, ast.Call | ast.BinOp) and _RATE.search(ast.unparse(each.value))
     ]
     return locate_node(code, max(uses, key=lambda each: each.lineno)) if uses else None
-
-
-def nodes_in(kind: type, wanted: type[_Node]) -> list[tuple[CodeType, _Node]]:
-    return [
-        (code, node)
-        for code in methods_of(kind)
-        if (definition := syntax_of(code)) is not None
-        for node in ast.walk(definition)
-        if isinstance(node, wanted)
-    ]
-
-
-def call_at(frame: Frame) -> ast.Call | None:
-    """The call that a frame was making, unless its line has several and Python gives no columns."""
-    node = expression_at(frame)
-    calls = [node] if isinstance(node, ast.expr) or node is None else ast.walk(node)
-    found = [each for each in calls if isinstance(each, ast.Call)]
-    return found[0] if len(found) == 1 else None

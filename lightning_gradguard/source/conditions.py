@@ -9,7 +9,11 @@ from types import CodeType
 from lightning_gradguard.source.calls import nodes_in
 from lightning_gradguard.source.frames import Frame, Stack
 from lightning_gradguard.source.locate import syntax_of
-from lightning_gradguard.source.search import expression_at, functions_of
+from lightning_gradguard.source.search import functions_of
+from lightning_gradguard.source.syntax import (
+    expression_at,
+    nodes_of,
+)
 
 _STEPS = re.compile(r"(?<!sched)(?<!scheduler)(?<!sch)\.step\(")
 _COUNTER = re.compile("global_step|current_epoch")
@@ -18,23 +22,18 @@ _CLOCK = re.compile(r"(?<![a-z])(epoch|step|it|iter|iteration|(n|num)_(steps|ite
 
 def runs_for_a_while(stack: Stack) -> bool:
     """Whether the line is reached only until some epoch or step, by a test in any of the frames."""
-    return any(
-        isinstance(node, ast.If) and _ends_with_time(node, frame.line)
-        for frame in stack
-        if (definition := syntax_of(frame.code)) is not None
-        for node in ast.walk(definition)
-    )
+    return any(_ends_with_time(branch, frame.line) for frame in stack for branch in nodes_of(frame.code, ast.If))
 
 
 def has_scheduled_factor(frame: Frame) -> bool:
     """Whether a factor of the product that the frame computes is switched by the Trainer's epoch or step."""
-    product, definition = expression_at(frame), syntax_of(frame.code)
-    if product is None or definition is None:
+    product = expression_at(frame)
+    if product is None:
         return False
     products = [node for node in ast.walk(product) if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)]
     factors = [side for node in products for side in (node.left, node.right)]
     named = {factor.id for factor in factors if isinstance(factor, ast.Name)}
-    assignments = (node for node in ast.walk(definition) if isinstance(node, ast.Assign))
+    assignments = nodes_of(frame.code, ast.Assign)
     factors += [node.value for node in assignments if named.intersection(map(ast.unparse, node.targets))]
     # Arithmetic on the counter is no switch: `step // warm_up` is zero by mistake.
     switches = (node for factor in factors for node in ast.walk(factor) if isinstance(node, ast.Compare | ast.Call))
@@ -57,11 +56,10 @@ def steps_in_phases(kind: type) -> bool:
 def scheduler_steps_in(kind: type) -> list[bool]:
     """For each function outside the set-up that may step a scheduler, whether it tests the epoch or the step."""
     codes = (code for code in functions_of(kind) if not code.co_name.startswith("configure_"))
-    definitions = (syntax_of(code) for code in codes if _may_name_a_step(code))
     return [
-        any(_phases(each) or _COUNTER.search(ast.unparse(each)) for each in nodes if isinstance(each, ast.Compare))
-        for nodes in (list(ast.walk(definition)) for definition in definitions if definition)
-        if any(_may_advance(ast.unparse(each)) for each in nodes if isinstance(each, ast.Attribute))
+        any(_phases(test) or _COUNTER.search(ast.unparse(test)) for test in nodes_of(code, ast.Compare))
+        for code in filter(_may_name_a_step, codes)
+        if any(_may_advance(ast.unparse(each)) for each in nodes_of(code, ast.Attribute))
     ]
 
 

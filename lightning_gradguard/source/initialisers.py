@@ -11,8 +11,12 @@ from lightning_gradguard.common import names
 from lightning_gradguard.findings import Location
 from lightning_gradguard.source.builders import builder_of
 from lightning_gradguard.source.frames import origin_of
-from lightning_gradguard.source.locate import locate_node, syntax_of
+from lightning_gradguard.source.locate import locate_node
 from lightning_gradguard.source.search import definition_of, functions_of
+from lightning_gradguard.source.syntax import (
+    called_name,
+    nodes_of,
+)
 
 CONSTANT = "constant_?|zeros?_?|ones_?|fill_|full|(zeros|ones|full)_like|repeat|expand"
 RANDOM = "(trunc_)?normal_?|uniform_?|randn?(_like)?|mul_|(xavier|kaiming|orthogonal).*"
@@ -39,7 +43,7 @@ def initialiser_of(weight: str, classes: Mapping[str, type], calls: str, size: f
 
 def _may_give(call: ast.Call, size: float) -> bool:
     """Unless its ``std`` or its constant is written out, and is another."""
-    name = ast.unparse(call.func).rpartition(".")[2]
+    name = called_name(call)
     given = [each.value for each in call.keywords if each.arg in ("std", "val")]
     given += call.args[-1:] if name.startswith(("constant", "fill")) else []
     stated = [each.value for each in given if isinstance(each, ast.Constant)] + [0] * name.startswith("zero")
@@ -52,9 +56,7 @@ def _setting_up(kind: type) -> Iterator[CodeType]:
 
 
 def _calls(code: CodeType, pattern: str) -> Iterator[tuple[ast.stmt, ast.Call]]:
-    definition = syntax_of(code)
-    for statement in ast.walk(definition) if definition else ():
-        for call in ast.walk(statement) if isinstance(statement, ast.Expr | ast.Assign | ast.AugAssign) else ():
-            if isinstance(call, ast.Call) and re.fullmatch(pattern, ast.unparse(call.func).rpartition(".")[2]):
-                assert isinstance(statement, ast.stmt)
+    for statement in nodes_of(code, ast.Expr, ast.Assign, ast.AugAssign):
+        for call in ast.walk(statement):
+            if isinstance(call, ast.Call) and re.fullmatch(pattern, called_name(call)):
                 yield statement, call

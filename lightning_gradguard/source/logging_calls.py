@@ -10,6 +10,9 @@ from types import CodeType
 from lightning_gradguard.findings import Location
 from lightning_gradguard.source.calls import nodes_in
 from lightning_gradguard.source.locate import locate_node
+from lightning_gradguard.source.syntax import (
+    called_name,
+)
 
 _ADDED_BY_LIGHTNING = re.compile(r"(_step|_epoch)?(/dataloader_idx_\d+)?$")
 _Variable = tuple[CodeType | None, str]
@@ -33,7 +36,7 @@ def _logged(kind: type, name: str) -> Iterator[tuple[CodeType, ast.Call, ast.exp
     """Each call that may log the name, with the value, and whether the name stands there."""
     wanted = (name, _ADDED_BY_LIGHTNING.sub("", name))
     for code, call in nodes_in(kind, ast.Call):
-        method, given = ast.unparse(call.func).rpartition(".")[2], [*call.args, *(each.value for each in call.keywords)]
+        method, given = called_name(call), [*call.args, *(each.value for each in call.keywords)]
         pairs: list[tuple[ast.expr | None, ast.expr]] = []
         if method == "log" and len(given) > 1:
             pairs = [(given[0], given[1])]
@@ -62,7 +65,7 @@ def _tainted(kind: type, seeds: set[_Variable]) -> set[_Variable]:
 def _flows(code: CodeType, node: ast.AST) -> Iterator[tuple[set[_Variable], set[_Variable]]]:
     if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.NamedExpr) and node.value:
         targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-        parts = [(targets[0], node.value)] if len(targets) == 1 else [(target, node.value) for target in targets]
+        parts = [(target, node.value) for target in targets]
         if isinstance(targets[0], ast.Tuple) and isinstance(node.value, ast.Tuple):
             parts = list(zip(targets[0].elts, node.value.elts, strict=False))
         yield from ((_reads(code, target), _reads(code, value)) for target, value in parts)

@@ -12,17 +12,27 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
-from lightning_gradguard.source.calls import call_at
 from lightning_gradguard.source.frames import Frame
 from lightning_gradguard.source.locate import syntax_of
-from lightning_gradguard.source.search import enclosing, expression_at, methods_of
+from lightning_gradguard.source.search import methods_of
+from lightning_gradguard.source.syntax import (
+    call_at,
+    called_name,
+    enclosing,
+    expression_at,
+    nodes_of,
+)
 
 _EVALUATION = re.compile(
     r"(?<![a-z])(val|valid(at\w+)?|test(ing)?|eval(uat\w+)?|dev_?(loader|set|data|dl)\w*|held_?out)(?![a-z])", re.I
 )
 _FUSED = re.compile(r"(?<![a-z])(val|valid|test|eval)(?=(data)?(loader|set)|dl)", re.I)
-_OPERATORS: dict[type, Any] = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
-_OPERATORS[ast.FloorDiv] = operator.floordiv
+_OPERATORS: dict[type, Any] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+}
 
 
 class Loop(NamedTuple):
@@ -50,7 +60,7 @@ def as_class(codes: Iterable[CodeType], model: type) -> type:
 def names_evaluation(frame: Frame, with_function: bool) -> bool:
     """Whether the call's arguments, the loops around it or its function are named for validation or a test."""
     call = expression_at(frame)
-    parts = [*getattr(call, "args", ()), *(getattr(loop, "iter", loop) for loop in enclosing(frame, ast.For))]
+    parts = [*getattr(call, "args", ()), *(loop.iter for loop in enclosing(frame, ast.For))]
     text = " ".join([*map(ast.unparse, parts), frame.code.co_name * with_function])
     return bool(_EVALUATION.search(text) or _FUSED.search(text))
 
@@ -59,7 +69,7 @@ def around(frame: Frame, variables: Mapping[str, Any]) -> list[Loop]:
     """The loops around a frame's line, innermost first."""
     return [
         Loop(_count(getattr(loop, "iter", None), variables), any(isinstance(x, ast.Break) for x in ast.walk(loop)))
-        for loop in enclosing(frame, ast.For | ast.While)
+        for loop in enclosing(frame, ast.For, ast.While)
     ]
 
 
@@ -75,7 +85,7 @@ def assignment_before(frame: Frame, name: str, owner: type) -> Frame | None:
 
 @lru_cache(maxsize=256)
 def asks_for_locals(code: CodeType) -> bool:
-    calls = (node for node in ast.walk(syntax_of(code) or ast.Pass()) if isinstance(node, ast.Call))
+    calls = nodes_of(code, ast.Call)
     return syntax_of(code) is None or any(ast.unparse(call) in ("locals()", "vars()") for call in calls)
 
 
@@ -98,8 +108,7 @@ def only_call_of(name: str, codes: Iterable[CodeType], model: type) -> Frame | N
 
 @lru_cache(maxsize=1024)
 def _callee(frame: Frame) -> str:
-    call = call_at(frame)
-    return ast.unparse(call.func).rpartition(".")[2] if call else ""
+    return called_name(call_at(frame))
 
 
 @lru_cache(maxsize=256)
@@ -120,7 +129,7 @@ def _stores(code: CodeType, name: str, attribute: bool) -> list[int]:
 def _count(header: ast.expr | None, variables: Mapping[str, Any]) -> int | None:
     if not isinstance(header, ast.Call):
         return None
-    name = ast.unparse(header.func).rpartition(".")[2]
+    name = called_name(header)
     if name in ("tqdm", "enumerate", "track") and header.args:
         return _count(header.args[0], variables)
     limits = [_value(each, variables) for each in header.args]

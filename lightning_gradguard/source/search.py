@@ -1,4 +1,4 @@
-"""Finds the statements that no trace can see: assignments, loops and ``with`` blocks."""
+"""Finds a class's methods, and the statements that no trace can see: assignments, loops and ``with`` blocks."""
 
 from __future__ import annotations
 
@@ -7,13 +7,17 @@ import inspect
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from itertools import islice
 from types import CodeType
 
 from lightning_gradguard.common import names
 from lightning_gradguard.findings import Location
 from lightning_gradguard.source.frames import Frame, Stack, origin_of
 from lightning_gradguard.source.locate import code_of, locate_node, syntax_of
+from lightning_gradguard.source.syntax import (
+    enclosing,
+    nodes_of,
+    statement_at,
+)
 
 _GRAD_MODE = re.compile(r"\b(no_grad|inference_mode|set_grad_enabled)\b")
 _REGISTERING = re.compile(r"(\w+\.)*(Parameter|ModuleList|ModuleDict|ParameterList|ParameterDict|Sequential)")
@@ -38,10 +42,9 @@ def functions_of(kind: type) -> Iterator[CodeType]:
     """Those, and the user's own functions that they name."""
     for code in methods_of(kind):
         yield code
-        method = (
-            inspect.unwrap(method) if callable(method := inspect.getattr_static(kind, code.co_name, None)) else None
-        )
-        named = (getattr(method, "__globals__", {}).get(name) for name in code.co_names)
+        method = inspect.getattr_static(kind, code.co_name, None)
+        namespace = getattr(inspect.unwrap(method), "__globals__", {}) if callable(method) else {}
+        named = map(namespace.get, code.co_names)
         codes = (code_of(each) for each in named if inspect.isfunction(each))
         yield from (each for each in codes if each is not None and origin_of(each.co_filename) == "user")
 
@@ -56,8 +59,8 @@ def assignments(kind: type, attribute: str, unregistered: bool = False) -> list[
     """
     found = []
     for code in methods_of(kind):
-        definition, here = syntax_of(code), set()
-        for node in ast.walk(definition) if definition else ():
+        here = set()
+        for node in nodes_of(code, ast.Assign, ast.AnnAssign, ast.Call):
             value = assigned_value(node, attribute)
             if value is None or (isinstance(value, ast.Constant) and value.value is None):
                 continue
@@ -96,7 +99,7 @@ def grad_mode_switch(stack: Stack) -> Location | None:
         definition = syntax_of(frame.code)
         if definition is None:
             continue
-        blocks = [node for node in enclosing(frame, ast.With) if isinstance(node, ast.With)]
+        blocks = enclosing(frame, ast.With)
         for switch in [item.context_expr for block in blocks for item in block.items] + definition.decorator_list:
             if _GRAD_MODE.search(ast.unparse(switch)) and not ast.unparse(switch).endswith("set_grad_enabled(True)"):
                 return locate_node(frame.code, switch)
@@ -107,7 +110,7 @@ def loop_over(stack: Stack, attribute: str) -> Location | None:
     """The innermost loop around a stack that iterates over an attribute, or indexes it."""
     mention = re.compile(rf"\.{re.escape(attribute)}\b")
     for frame in stack:
-        for loop in enclosing(frame, ast.For | ast.ListComp | ast.GeneratorExp | ast.DictComp):
+        for loop in enclosing(frame, ast.For, ast.ListComp, ast.GeneratorExp, ast.DictComp):
             header = loop.iter if isinstance(loop, ast.For) else loop.generators[0].iter  # type: ignore[attr-defined]
             if mention.search(ast.unparse(loop)):
                 return locate_node(frame.code, header)
@@ -116,38 +119,13 @@ def loop_over(stack: Stack, attribute: str) -> Location | None:
 
 def starts_a_sum(frame: Frame) -> bool:
     """Whether the zero that the frame adds to is that of ``sum()``, or the first value of the variable it assigns."""
-    statement, definition = statement_at(frame), syntax_of(frame.code)
-    if statement is None or definition is None or re.search(r"(?<![.\w])sum\(", ast.unparse(statement)):
+    statement = statement_at(frame)
+    if statement is None or re.search(r"(?<![.\w])sum\(", ast.unparse(statement)):
         return True
     targets = [statement.target] if isinstance(statement, ast.AugAssign) else getattr(statement, "targets", [])
-    assignments = (node for node in ast.walk(definition) if isinstance(node, ast.Assign))
+    assignments = nodes_of(frame.code, ast.Assign)
     zeroed = {ast.unparse(t) for node in assignments if _ZERO.fullmatch(ast.unparse(node.value)) for t in node.targets}
     return any(ast.unparse(target) in zeroed for target in targets)
-
-
-def expression_at(frame: Frame) -> ast.AST | None:
-    """What the frame was evaluating; its whole statement where Python gives no columns."""
-    definition = syntax_of(frame.code)
-    if definition is not None and hasattr(frame.code, "co_positions"):
-        position = next(islice(frame.code.co_positions(), frame.instruction // 2, None))
-        for node in ast.walk(definition):
-            if (
-                isinstance(node, ast.expr)
-                and (node.lineno, node.end_lineno, node.col_offset, node.end_col_offset) == position
-            ):
-                return node if isinstance(getattr(node, "ctx", ast.Load()), ast.Load) else statement_at(frame)
-    return statement_at(frame)
-
-
-def statement_at(frame: Frame) -> ast.AST | None:
-    return next(iter(enclosing(frame, ast.stmt)), None)
-
-
-def enclosing(frame: Frame, kinds: object) -> list[ast.AST]:
-    """The nodes of some kinds around the frame's line, innermost first."""
-    definition, line = syntax_of(frame.code), frame.line
-    nodes = [node for node in (ast.walk(definition) if definition else ()) if isinstance(node, kinds)]  # type: ignore[arg-type]
-    return [node for node in reversed(nodes) if getattr(node, "lineno", 0) <= line <= getattr(node, "end_lineno", 0)]
 
 
 def assigned_value(node: ast.AST, attribute: str) -> ast.expr | None:

@@ -7,8 +7,10 @@ from collections.abc import Iterator, Set
 from functools import lru_cache
 
 from lightning_gradguard.source.frames import Frame, Stack
-from lightning_gradguard.source.locate import syntax_of
-from lightning_gradguard.source.search import expression_at
+from lightning_gradguard.source.syntax import (
+    expression_at,
+    nodes_of,
+)
 
 _RETURNED = "<returned>"
 _COLLECTING = frozenset({"append", "extend", "insert", "add", "update", "appendleft"})
@@ -59,9 +61,10 @@ def _expression(frame: Frame) -> ast.AST | None:
 @lru_cache(maxsize=256)
 def _tainted_by(frame: Frame, closed: frozenset[ast.AST]) -> frozenset[str]:
     """The names in the frame's function that may hold what the frame computed."""
-    definition, origin = syntax_of(frame.code), _expression(frame)
-    transfers = [transfer for node in (ast.walk(definition) if definition else ()) if (transfer := _transfer(node))]
-    transfers = [transfer for transfer in transfers if transfer[0] not in closed]
+    origin = _expression(frame)
+    transfers = [
+        transfer for node in nodes_of(frame.code, ast.AST) if node not in closed and (transfer := _transfer(node))
+    ]
     tainted: set[str] = set()
     while True:
         count = len(tainted)

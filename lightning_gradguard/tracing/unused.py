@@ -13,6 +13,9 @@ from lightning_gradguard.common import names
 from lightning_gradguard.source import search
 from lightning_gradguard.source.builders import builder_of, library_module
 from lightning_gradguard.source.frames import Stack, origin_of
+from lightning_gradguard.source.syntax import (
+    statement_at,
+)
 from lightning_gradguard.tracing.cause import Cause, place
 from lightning_gradguard.tracing.record import BATCH, Trace, Value
 
@@ -26,7 +29,7 @@ def dropped_results(trace: Trace, wanted: int) -> Iterator[Cause]:
     """The last operation on each parameter's way, preferring one that nothing reads and that is not made for a log."""
     running = trace.mask(name for name in trace.bits if names.parent(name) in trace.calls)
     ends = [value for value in trace.values if value.real & wanted and value.site.stack and not _is_logging(value)]
-    statement = cache(search.statement_at)
+    statement = cache(statement_at)
     reporting = {statement(v.site.stack[0]) for v in trace.values if v.site.stack and _reports(v, wanted)} - {None}
 
     def rank(value: Value) -> tuple[bool, bool, bool, int]:

@@ -11,8 +11,8 @@ from lightning_gradguard.engine.rule import Rule, Verdict
 from lightning_gradguard.evidence.evaluation_noise import Evaluated, HookCalls, Noise
 from lightning_gradguard.evidence.model import Model
 from lightning_gradguard.signals import Undecided
-from lightning_gradguard.source.calls import text_at
-from lightning_gradguard.source.hooks import draws_samples, outside_model, scoring_frame, switches_to_train
+from lightning_gradguard.source.modes import draws_samples, outside_model, scoring_frame, switches_to_train
+from lightning_gradguard.source.syntax import text_at
 
 _RESULTS = {
     "dropout": "the results are random, and worse than the model is",

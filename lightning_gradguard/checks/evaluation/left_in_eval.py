@@ -9,8 +9,8 @@ from lightning_gradguard.evidence.model import Model
 from lightning_gradguard.evidence.modes import InEval, Modes
 from lightning_gradguard.signals import Symptom
 from lightning_gradguard.source.calls import overrides
-from lightning_gradguard.source.hooks import step_begins_in_train_mode, switches_to_eval
 from lightning_gradguard.source.locate import locate_function
+from lightning_gradguard.source.modes import step_begins_in_train_mode, switches_to_eval
 
 _AFTER_VALIDATION = "on_validation_model_train"
 _CAME_SO = "it came so, as from `from_pretrained`, and Lightning leaves it: call `train()` before `fit`"

@@ -18,7 +18,7 @@ from lightning_gradguard.evidence.model import Model
 from lightning_gradguard.evidence.parameters import Floats
 from lightning_gradguard.evidence.validation import Validation
 from lightning_gradguard.signals import Unchanged, Undecided
-from lightning_gradguard.source.hooks import outside_model
+from lightning_gradguard.source.modes import outside_model
 
 # In standard deviations of the training inputs, and as a ratio of the two.
 _SHIFT, _RATIO = 0.75, 2.5

@@ -15,8 +15,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_gradguard.evidence.model import Plan
 from lightning_gradguard.source import loops
-from lightning_gradguard.source.calls import text_at
 from lightning_gradguard.source.frames import Frame, is_forwarding, origin_of
+from lightning_gradguard.source.syntax import text_at
 from lightning_gradguard.tracing.origins import Origin
 
 _MAX_ITEMS = 64

@@ -13,7 +13,12 @@ from lightning_gradguard.common.names import is_within
 from lightning_gradguard.findings import Location
 from lightning_gradguard.source.frames import Frame, Stack, origin_of
 from lightning_gradguard.source.locate import is_script, locate_node, syntax_of
-from lightning_gradguard.source.search import enclosing, functions_of, statement_at
+from lightning_gradguard.source.search import functions_of
+from lightning_gradguard.source.syntax import (
+    enclosing,
+    nodes_of,
+    statement_at,
+)
 
 _EVALUATES = re.compile(r"no_grad|inference_mode|eval|valid|test|accura|predict|argmax", re.IGNORECASE)
 _RUNS_A_MODEL = re.compile(
@@ -44,13 +49,13 @@ def hooks_that_evaluate(kinds: Iterable[type]) -> set[str]:
         for code in (code for code in codes if code.co_name.startswith("on_train")):
             reached = [other for other in codes if other is code or other.co_name in code.co_names]
             words = (word for each in reached for word in (each.co_name, *each.co_names, *each.co_varnames))
-            evaluates = _EVALUATES.search(" ".join([*words, *map(_decorators, reached)])) and _passes_something_on(code)
-            found |= {code.co_name} if evaluates else set()
+            if _EVALUATES.search(" ".join([*words, *map(_decorators, reached)])) and _passes_something_on(code):
+                found.add(code.co_name)
     return found
 
 
 def _decorators(code: CodeType) -> str:
-    """Its code begins at the first, and its body after the last."""
+    """Their text. A function's code begins at its first decorator, and its body after the last."""
     body = min((line for _, _, line in code.co_lines() if line and line > code.co_firstlineno), default=0)
     lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 : body]
     return "".join(line for line in lines if line.lstrip().startswith("@"))
@@ -58,8 +63,7 @@ def _decorators(code: CodeType) -> str:
 
 def _passes_something_on(code: CodeType) -> bool:
     """Whether it makes a call that could reach the model, unlike a hook that only averages weights or logs."""
-    calls = (node for node in ast.walk(syntax_of(code) or ast.Pass()) if isinstance(node, ast.Call))
-    return any(not _NO_MODEL.search(ast.unparse(call.func)) for call in calls)
+    return any(not _NO_MODEL.search(ast.unparse(call.func)) for call in nodes_of(code, ast.Call))
 
 
 def switches_to_eval(kinds: Iterable[type]) -> list[tuple[Location, bool]]:
@@ -90,7 +94,7 @@ def _is_for_running(code: CodeType, call: ast.Call) -> bool:
 
 def _following(code: CodeType, call: ast.Call) -> list[str]:
     """The statements after the call's own, in its block."""
-    for node in ast.walk(syntax_of(code) or ast.Pass()):
+    for node in nodes_of(code, ast.AST):
         for block in (getattr(node, name, None) for name in ("body", "orelse", "finalbody")):
             for index, statement in enumerate(block if isinstance(block, list) else ()):
                 if isinstance(statement, ast.Expr) and statement.value is call:
@@ -153,10 +157,7 @@ def _text_around(frame: Frame) -> str:
 
 def _calls(kinds: Iterable[type], pattern: re.Pattern[str]) -> Iterator[tuple[CodeType, ast.Call]]:
     for code in dict.fromkeys(code for kind in kinds for code in functions_of(kind)):
-        definition = syntax_of(code)
-        for node in ast.walk(definition) if definition else ():
-            if isinstance(node, ast.Call) and pattern.search(ast.unparse(node)):
-                yield code, node
+        yield from ((code, call) for call in nodes_of(code, ast.Call) if pattern.search(ast.unparse(call)))
 
 
 def _text(code: CodeType) -> str:
