@@ -51,7 +51,7 @@ def doubled_axis(given: Shape, result: Shape) -> int:
 
 def accidental_table(trace: Trace) -> Table | None:
     """The first one that reaches a loss."""
-    values = sorted(ancestors(each.loss for each in trace.passes), key=lambda value: value.index)
+    values = sorted(ancestors(trace.losses), key=lambda value: value.index)
     tables = {value: pair for value in values if (pair := _crossed(value))}
     # Whoever compares a tensor with itself is after pairs.
     if any(_origin(one) is _origin(other) for one, other in tables.values()):

@@ -9,27 +9,15 @@ from lightning_gradguard.tracing.cause import Cause
 from lightning_gradguard.tracing.cuts import causes_of_cuts
 from lightning_gradguard.tracing.operations import COMPILED
 from lightning_gradguard.tracing.penalties import without_penalties
-from lightning_gradguard.tracing.record import BATCH, Trace
+from lightning_gradguard.tracing.record import BATCH, Trace, union
 from lightning_gradguard.tracing.unused import dropped_results, unused_parameters
 from lightning_gradguard.tracing.zeros import causes_of_zeros
 
 
-def reached(trace: Trace) -> int:
-    """The parameters that autograd reaches from a loss."""
-    bits = 0
-    for backward in trace.passes:
-        bits |= backward.loss.real
-    return bits
-
-
 def cut_off(trace: Trace) -> int:
     """The parameters that influence a loss, or whose results leave torch, although autograd does not reach them."""
-    bits = 0
-    for value in trace.values:
-        bits |= value.flow if value.escaped and value.smooth and value.flow & BATCH else 0
-    for backward in trace.passes:
-        bits |= backward.loss.flow
-    return bits & ~reached(trace)
+    escaped = (value for value in trace.values if value.escaped and value.smooth and value.flow & BATCH)
+    return union(value.flow for value in (*escaped, *trace.losses)) & ~trace.reached
 
 
 def find_causes(trace: Trace, missing: int, tiny: int = 0) -> list[Cause]:
@@ -50,13 +38,14 @@ def find_causes(trace: Trace, missing: int, tiny: int = 0) -> list[Cause]:
 
 
 def _causes(trace: Trace, missing: int, tiny: int) -> Iterator[Cause]:
-    connected = reached(trace)
+    connected = trace.reached
     if missing & connected:
         # The gradient of a penalty is zero where the weights are, which is not why they stay there.
         data = without_penalties(trace)
-        for cause in causes_of_cuts(data, hidden) if (hidden := missing & connected & ~reached(data)) else ():
-            missing &= ~cause.parameters
-            yield cause
+        if hidden := missing & connected & ~data.reached:
+            for cause in causes_of_cuts(data, hidden):
+                missing &= ~cause.parameters
+                yield cause
     if trace.deep and (missing | tiny) & connected:
         yield from causes_of_zeros(trace, (missing | tiny) & connected, missing)
     remaining = missing & ~connected

@@ -14,9 +14,9 @@ from lightning_gradguard.source.frames import Frame, origin_of
 from lightning_gradguard.source.locate import locate_stack
 from lightning_gradguard.source.search import grad_mode_switch
 from lightning_gradguard.source.taint import may_flow
-from lightning_gradguard.tracing.cause import Cause, place
+from lightning_gradguard.tracing.cause import Cause, Kind, place
 from lightning_gradguard.tracing.operations import GRAPHLESS_GRAD, is_flat
-from lightning_gradguard.tracing.record import Trace, Value, ancestors
+from lightning_gradguard.tracing.record import Trace, Value, ancestors, union
 
 _MAX_GUESSES = 200
 _MAX_OTHERS = 3
@@ -128,9 +128,7 @@ def guessed_cuts(trace: Trace, entries: Sequence[Value], wanted: int, spent: fro
 def find_cuts(trace: Trace, starts: Sequence[Value], wanted: int) -> list[Cut]:
     """The traced cuts behind some values and, for parameters that those leave unexplained, the guessed ones."""
     cuts = cuts_behind(starts, wanted)
-    unexplained = wanted
-    for cut in cuts:
-        unexplained &= ~(cut.parameters * (cut.smooth and not cut.guessed))
+    unexplained = wanted & ~union(cut.parameters for cut in cuts if cut.smooth and not cut.guessed)
     if unexplained:
         # A number that goes into a value which still has the gradient has cut nothing.
         spent = frozenset(v.site.stack[0] for v in trace.values if v.real & unexplained and v.site.stack)
@@ -141,8 +139,7 @@ def find_cuts(trace: Trace, starts: Sequence[Value], wanted: int) -> list[Cut]:
 
 def causes_of_cuts(trace: Trace, wanted: int) -> Iterator[Cause]:
     """One cause for each line that cuts some of the wanted parameters off the loss."""
-    losses = [backward.loss for backward in trace.passes]
-    return blame(trace, find_cuts(trace, losses, wanted), losses)
+    return blame(trace, find_cuts(trace, trace.losses, wanted), trace.losses)
 
 
 def blame(trace: Trace, cuts: Sequence[Cut], losses: Sequence[Value]) -> Iterator[Cause]:
@@ -195,7 +192,8 @@ def _way_to_loss(where: str, certain: bool) -> str:
 def _describe(trace: Trace, cut: Cut) -> Cause:
     value, site = cut.value, cut.value.site
     stack, location, notes = site.stack, None, []
-    kind, outside_hint, module = "cut", "", site.module
+    kind: Kind = "cut"
+    outside_hint, module = "", site.module
     if value.unseen:
         label, hint = _INSIDE, "look for a `detach` or an unused layer in the code that it runs, which is not traced"
     elif site.callee in _BY_CALLEE:
@@ -231,9 +229,10 @@ def _describe(trace: Trace, cut: Cut) -> Cause:
     if where["call"] is not None:
         # With one argument, a call leaves little to get wrong.
         built = builder_of(module or "", trace.classes) if arguments_given(stack) == 1 else None
-        built = _checkpointing_switch(trace) or built if outside_hint == _NOT_REENTRANT else built
+        if outside_hint == _NOT_REENTRANT:
+            built = _checkpointing_switch(trace) or built
     return Cause(
-        kind="no_grad" if kind == "no_grad" else "cut",
+        kind=kind,
         parameters=cut.parameters,
         label="probably the cause: " * cut.guessed + label,
         hint=hint,

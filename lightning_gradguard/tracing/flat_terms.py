@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from lightning_gradguard.tracing.cause import Cause
 from lightning_gradguard.tracing.cuts import Cut, blame
 from lightning_gradguard.tracing.operations import is_flat
-from lightning_gradguard.tracing.record import Trace, Value
+from lightning_gradguard.tracing.record import Trace, Value, ancestors, union
 from lightning_gradguard.tracing.terms import Terms
 
 
@@ -15,11 +15,10 @@ def flat_terms(trace: Trace, trainable: int) -> Iterator[Cause]:
     """A cause for each such term, if its parameters have a slope in another one."""
     if not any(map(is_flat, trace.values)):
         return
-    slopes, learning = _slopes(trace), 0
-    for backward in trace.passes:
-        learning |= slopes.get(backward.loss, 0)
-    for backward in trace.passes:
-        terms = Terms(backward.loss, under_roots=True)
+    slopes = _slopes(trace)
+    learning = union(slopes.get(loss, 0) for loss in trace.losses)
+    for loss in trace.losses:
+        terms = Terms(loss, under_roots=True)
         flat = [term for term in terms.graded if term.real & trainable and not slopes.get(term, term.real)]
         # A rounded target also feeds a term with a slope, and a straight-through estimator adds what it rounds.
         feeding = set(_flat_behind([term for term in terms.graded if slopes.get(term)]))
@@ -29,7 +28,7 @@ def flat_terms(trace: Trace, trainable: int) -> Iterator[Cause]:
             for source in value.inputs
             if source.real & trainable and value not in feeding and source not in terms.members
         ]
-        yield from (cause for cause in blame(trace, cuts, [backward.loss]) if not cause.parameters & ~learning)
+        yield from (cause for cause in blame(trace, cuts, [loss]) if not cause.parameters & ~learning)
 
 
 def _slopes(trace: Trace) -> dict[Value, int]:
@@ -45,11 +44,5 @@ def _slopes(trace: Trace) -> dict[Value, int]:
 
 def _flat_behind(starts: Sequence[Value]) -> Iterator[Value]:
     """The first flat operation on each way that a backward pass takes from some values."""
-    pending, seen = list(starts), set(starts)
-    for value in pending:
-        if is_flat(value):
-            yield value
-            continue
-        fresh = [source for source in dict.fromkeys(value.inputs) if source.real and source not in seen]
-        seen.update(fresh)
-        pending += fresh
+    ways = ancestors(starts, lambda value: [] if is_flat(value) else [each for each in value.inputs if each.real])
+    return filter(is_flat, ways)

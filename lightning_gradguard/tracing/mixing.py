@@ -51,7 +51,7 @@ def traced_leak(trace: Trace, samples: Sequence[int]) -> Leak | None:
     steps: dict[Value, Step] = {}
     # A statistic that is kept in a buffer is a hand-written BatchNorm's.
     kept = set(ancestors(value for value in trace.values if value.state and value.name))
-    for value in sorted(ancestors(each.loss for each in trace.passes), key=lambda value: value.index):
+    for value in sorted(ancestors(trace.losses), key=lambda value: value.index):
         step = steps[value] = _step(value, [steps[source] for source in value.inputs])
         if step.kind == "statistic" and (value in kept or not value.smooth):
             step.kind = None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from lightning_gradguard.tracing.record import BATCH, Trace, Value, ancestors
+from lightning_gradguard.tracing.record import BATCH, Trace, Value, ancestors, union
 from lightning_gradguard.tracing.terms import Terms
 
 
@@ -17,24 +17,16 @@ def is_bypassed(trace: Trace, stuck: int) -> bool:
         ways = [free[source] for source in value.inputs if source in free]
         if ways or not value.inputs:
             free[value] = bool(value.real) and (any(ways) or any(source.real for source in weights))
-    return any(free.get(term, False) for backward in trace.passes for term in Terms(backward.loss).graded)
+    return any(free.get(term, False) for loss in trace.losses for term in Terms(loss).graded)
 
 
 def downstream_of(trace: Trace, parameters: int) -> int:
     """The parameters of the operations through which the gradient of these must pass."""
-    bits = 0
-    for value in trace.values:
-        if any(source.real & parameters and source.flow & BATCH for source in value.inputs):
-            for source in value.inputs:
-                bits |= source.real if source.state else 0
-    return bits
+    on_way = (value for value in trace.values if any(s.real & parameters and s.flow & BATCH for s in value.inputs))
+    return union(source.real for value in on_way for source in value.inputs if source.state)
 
 
 def cut_along_with(trace: Trace, parameters: int) -> int:
     """The parameters that are cut off on a way to the loss that carries the values of these but not their gradient."""
-    bits = 0
-    for value in ancestors([backward.loss for backward in trace.passes]):
-        if value.smooth and value.flow & parameters & ~value.real:
-            for source in value.inputs:
-                bits |= source.real & ~value.real
-    return bits
+    on_way = (value for value in ancestors(trace.losses) if value.smooth and value.flow & parameters & ~value.real)
+    return union(source.real & ~value.real for value in on_way for source in value.inputs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from lightning_gradguard.tracing.record import BATCH, MAX_OPERATIONS, Pass, Site, Trace, Value, ancestors
+from lightning_gradguard.tracing.record import BATCH, MAX_OPERATIONS, Pass, Site, Trace, Value, ancestors, union
 from lightning_gradguard.tracing.terms import Terms
 
 _RANDOM = re.compile("rand.*|normal_?|uniform_?|bernoulli_?|multinomial")
@@ -17,7 +17,7 @@ def without_penalties(trace: Trace) -> Trace:
     for value in trace.values:
         if value.flow & BATCH or _RANDOM.fullmatch(value.name) or not data.isdisjoint(value.inputs):
             data.add(value)
-    terms = [Terms(backward.loss) for backward in trace.passes]
+    terms = [Terms(loss) for loss in trace.losses]
     losses = [_sum_of([term for term in (*each.graded, *each.constant) if term in data]) for each in terms]
     kept = data | set(ancestors(losses))
     # The gradient still passes through the sums that hold a penalty, but they are no use of the weights.
@@ -37,15 +37,11 @@ def without_penalties(trace: Trace) -> Trace:
 
 def with_gradient(trace: Trace) -> int:
     """The parameters to which some operation of a deep trace gave more than zeros."""
-    bits = 0
-    for node in (node for backward in trace.passes for node in backward.nodes):
-        for edge, size in zip(node.edges, node.outgoing, strict=False):
-            bits |= edge[0].parameter if edge is not None and size else 0
-    return bits
+    nodes = (node for backward in trace.passes for node in backward.nodes)
+    sent = (pair for node in nodes for pair in zip(node.edges, node.outgoing, strict=False))
+    return union(edge[0].parameter for edge, size in sent if edge is not None and size)
 
 
 def _sum_of(terms: list[Value]) -> Value:
-    total = Value(MAX_OPERATIONS + 1, "add", Site(), tuple(terms))
-    for term in total.inputs:
-        total.flow, total.real = total.flow | term.flow, total.real | term.real
-    return total
+    flow, real = union(term.flow for term in terms), union(term.real for term in terms)
+    return Value(MAX_OPERATIONS + 1, "add", Site(), tuple(terms), flow, real)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import attrgetter, or_
 
 from lightning_gradguard.source.frames import Stack
 
@@ -38,6 +39,11 @@ class Site:
     function: str = ""
     function_call: Stack = ()
     compiled: bool = False
+
+    @property
+    def in_torch_layer(self) -> bool:
+        """Whether the innermost frame called one of torch's own modules, such as a ``Sequential``."""
+        return bool(self.module) and self.callee.endswith("call_impl")
 
 
 @dataclass(slots=True)
@@ -78,7 +84,7 @@ class Value:
         frozen: It is a parameter that requires no gradient.
         numbers: The operation's Python operands that came from no known tensor.
         options: Its integers, flags and strings, by position among the arguments or by keyword.
-        computed_operand: One of them is not a literal.
+        computed_operand: One of ``numbers`` is not a literal.
         largest: In a deep trace, the largest magnitude; NaN or infinite if an element is.
         spread: In a deep trace, for a layer's output: the variation between rows, relative to their size.
         hooked_at: Where a gradient hook was registered on it.
@@ -177,6 +183,15 @@ class Trace:
     communicated: int | None = None
     error: Exception | None = None
 
+    @property
+    def losses(self) -> list[Value]:
+        return [backward.loss for backward in self.passes]
+
+    @property
+    def reached(self) -> int:
+        """The parameters that autograd reaches from a loss."""
+        return union(loss.real for loss in self.losses)
+
     def mask(self, names: Iterable[str]) -> int:
         return sum({self.bits.get(name, 0) for name in names})
 
@@ -192,6 +207,10 @@ class Trace:
         return consumers
 
 
+def union(masks: Iterable[int]) -> int:
+    return reduce(or_, masks, 0)
+
+
 def few_of_each_line(values: Iterable[Value]) -> list[Value]:
     """Bounds an analysis that takes a walk for each value. A long loop repeats its lines, and says nothing new."""
     counts: Counter[Stack] = Counter()
@@ -203,13 +222,15 @@ def few_of_each_line(values: Iterable[Value]) -> list[Value]:
     return few
 
 
-def ancestors(values: Iterable[Value]) -> Iterator[Value]:
-    """The values and all that they were computed from, each once."""
+def ancestors(
+    values: Iterable[Value], through: Callable[[Value], Iterable[Value]] = attrgetter("inputs")
+) -> Iterator[Value]:
+    """The values and all that they were computed from, each once. ``through`` gives the inputs to follow."""
     pending = list(dict.fromkeys(values))
     seen = set(pending)
     while pending:
         value = pending.pop()
         yield value
-        fresh = [source for source in dict.fromkeys(value.inputs) if source not in seen]
+        fresh = [source for source in dict.fromkeys(through(value)) if source not in seen]
         seen.update(fresh)
         pending += fresh

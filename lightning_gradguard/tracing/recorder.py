@@ -23,7 +23,7 @@ from lightning_gradguard.source.literals import is_literal_in
 from lightning_gradguard.tracing import fits, operations
 from lightning_gradguard.tracing.graph import Graph, leaves_of
 from lightning_gradguard.tracing.magnitudes import is_readable, largest, unobserved
-from lightning_gradguard.tracing.record import BATCH, MAX_OPERATIONS, Pass, Site, Trace, Value, too_large
+from lightning_gradguard.tracing.record import BATCH, MAX_OPERATIONS, Pass, Site, Trace, Value, too_large, union
 from lightning_gradguard.tracing.sharding import PASSING, Gathered
 
 _NOWHERE = Site()
@@ -115,10 +115,7 @@ class Recorder:
         self.trace.opaque |= site.compiled
         self._note_call(site)
         if name == "_set_grad_enabled":
-            if not args[0] and not self._no_grad:
-                self._no_grad = site.stack
-            elif args[0]:
-                self._no_grad = ()
+            self._no_grad = () if args[0] else self._no_grad or site.stack
         elif name == "register_hook" and inputs:
             inputs[0].hooked_at = site.stack
         elif name in operations.ESCAPES:
@@ -153,7 +150,8 @@ class Recorder:
 
     def record_compiled(self, variables: Mapping[str, Any], site: Site) -> None:
         """Note a call of a compiled function, from the variables of the wrapper that ran it."""
-        self.trace.opaque = self._new(operations.COMPILED, site, ()).unseen = True
+        self.trace.opaque = True
+        self._new(operations.COMPILED, site, ()).unseen = True  # marks the call even if it returns no tensor
         arguments = [variables.get("args"), variables.get("kwargs")]
         self.record_unseen(operations.COMPILED, arguments, variables.get("result"), site)
 
@@ -294,14 +292,12 @@ class Recorder:
 
     def _produce(self, name: str, tensor: Tensor, inputs: Sequence[Value], site: Site) -> Value:
         value = self._values[tensor] = self._describe(self._new(name, site, inputs), tensor)
-        if torch.is_grad_enabled():
-            pass
-        elif not site.function or (self._no_grad and len(self._no_grad) > len(site.function_call)):
-            value.no_grad = self._no_grad
-        elif value.smooth and name not in operations.DETACHES:
-            # A Function's forward runs without a graph and gets its node afterwards; that is no cut.
-            for source in inputs:
-                value.real |= source.real
+        if not torch.is_grad_enabled():
+            if not site.function or len(self._no_grad) > len(site.function_call):
+                value.no_grad = self._no_grad
+            elif value.smooth and name not in operations.DETACHES:
+                # A Function's forward runs without a graph and gets its node afterwards; that is no cut.
+                value.real |= union(source.real for source in inputs)
         if self.trace.deep and value.flow & BATCH and value.applies_weights:
             self._set(value, "spread", fits.spread_of(tensor))
         return value

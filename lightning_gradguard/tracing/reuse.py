@@ -9,18 +9,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from lightning_gradguard.tracing.cause import Cause
-from lightning_gradguard.tracing.causes import reached
 from lightning_gradguard.tracing.cuts import blame, find_cuts
-from lightning_gradguard.tracing.record import BATCH, Trace, Value
+from lightning_gradguard.tracing.record import BATCH, Trace, Value, ancestors, union
 from lightning_gradguard.tracing.terms import Terms, parts_of
 
 
 def cuts_under_penalty(trace: Trace, trainable: int) -> Iterator[Cause]:
     """Cuts of parameters whose whole gradient comes from terms of the loss that do not depend on the batch."""
-    terms = [term for backward in trace.passes for term in Terms(backward.loss).graded if term.flow & BATCH]
-    wanted = trainable & reached(trace)
-    for term in terms:
-        wanted &= ~term.real
+    terms = [term for loss in trace.losses for term in Terms(loss).graded if term.flow & BATCH]
+    wanted = trainable & trace.reached & ~union(term.real for term in terms)
     return _causes(trace, terms, wanted, trainable, _live(trace), decisions=True) if wanted else iter(())
 
 
@@ -37,7 +34,7 @@ def cut_lookups(trace: Trace, trainable: int) -> Iterator[tuple[Cause, bool]]:
         if lookup in live:
             alive |= lookup.real
         elif table.state and indices.flow == BATCH:
-            wanted |= table.real & trainable & reached(trace)
+            wanted |= table.real & trainable & trace.reached
     if wanted and (wanted := wanted & ~_passing_frozen_layers(trace, live)):
         layers = [value for value in trace.values if value in live and value.applies_weights]
         fed = [source for layer in layers for source in layer.inputs if not source.state]
@@ -49,18 +46,16 @@ def _causes(
     trace: Trace, starts: Sequence[Value], wanted: int, trainable: int, live: set[Value], decisions: bool = False
 ) -> Iterator[Cause]:
     """With ``decisions``, an ``argmax`` or a comparison counts for parameters that have no other way to the loss."""
-    connected = reached(trace)
+    connected = trace.reached
     cuts = [] if trace.opaque else find_cuts(trace, starts, wanted | (trainable & ~connected))
     copies = _copies(trace, live) if cuts else set()
-    deciding = -1 if decisions else 0
-    for cut in cuts:
-        deciding &= ~(cut.parameters * cut.smooth)
+    deciding = ~union(cut.parameters for cut in cuts if cut.smooth) if decisions else 0
     cuts = [cut if cut.smooth else replace(cut, parameters=cut.parameters & deciding) for cut in cuts]
     cuts = [
         cut for cut in cuts if cut.parameters and not cut.value.unseen and not (cut.smooth and cut.source in copies)
     ]
     # A parameter that has no other gradient gets a finding of its own for this line.
-    causes = blame(trace, cuts, [backward.loss for backward in trace.passes])
+    causes = blame(trace, cuts, trace.losses)
     return (cause for cause in causes if not cause.parameters & ~connected)
 
 
@@ -75,13 +70,8 @@ def _copies(trace: Trace, live: set[Value]) -> set[Value]:
 
 def _live(trace: Trace) -> set[Value]:
     """The values that a backward pass goes through."""
-    pending = [backward.loss for backward in trace.passes if backward.loss.real]
-    live = set(pending)
-    for value in pending:
-        fresh = {source for source in value.inputs if source.real & value.real} - live
-        live |= fresh
-        pending += fresh
-    return live
+    losses = (loss for loss in trace.losses if loss.real)
+    return set(ancestors(losses, lambda value: [source for source in value.inputs if source.real & value.real]))
 
 
 def _passing_frozen_layers(trace: Trace, live: set[Value]) -> int:
@@ -89,8 +79,5 @@ def _passing_frozen_layers(trace: Trace, live: set[Value]) -> int:
 
     A frozen table of positions is only added, and is no layer.
     """
-    bits = 0
-    for value in trace.values:
-        if value not in live and value.name.rstrip("_") != "add" and any(source.frozen for source in value.inputs):
-            bits |= value.flow
-    return bits
+    stopped = (value for value in trace.values if value not in live and value.name.rstrip("_") != "add")
+    return union(value.flow for value in stopped if any(source.frozen for source in value.inputs))

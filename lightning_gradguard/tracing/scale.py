@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from dataclasses import dataclass
 
 from lightning_gradguard.tracing.operations import RESHAPES
-from lightning_gradguard.tracing.record import BATCH, Node, Trace, Value
+from lightning_gradguard.tracing.record import BATCH, Node, Trace, Value, union
 from lightning_gradguard.tracing.terms import Terms
 
 
@@ -27,10 +26,10 @@ class Shrinkage:
     count: int
     digits: float
     gradual: bool
-    scaled_digits: float = 0.0
+    scaled_digits: float
 
 
-def shrinkage(trace: Trace, parameter: int, scales: int = 0) -> Shrinkage | None:
+def shrinkage(trace: Trace, parameter: int, scales: int) -> Shrinkage | None:
     """Walk from a parameter to the loss along the largest gradients. ``scales`` are the bits of learned factors."""
     for backward in trace.passes:
         strongest: dict[Node, tuple[float, Node]] = {}
@@ -53,7 +52,7 @@ def shrinkage(trace: Trace, parameter: int, scales: int = 0) -> Shrinkage | None
         if by_kind:
             kind = max(by_kind, key=by_kind.__getitem__)
             worst = max((value for value in lost if value.name == kind), key=lost.__getitem__)
-            count = Counter(value.name for value in lost)[kind]
+            count = sum(value.name == kind for value in lost)
             return Shrinkage(worst, count, by_kind[kind], 2 * max(lost.values()) < sum(lost.values()), scaled)
     return None
 
@@ -65,18 +64,17 @@ def _is_scaled(value: Value, scales: int) -> bool:
 
 def sees_batch(trace: Trace, parameter: int) -> bool:
     """Whether a parameter's own layer is fed data. One that makes a table of positions is not."""
-    uses = (value for value in trace.values if any(each.state and each.real == parameter for each in value.inputs))
-    return any(value.flow & BATCH or value.name in RESHAPES for value in uses)
+    return any(value.flow & BATCH or value.name in RESHAPES for value in _uses(trace, parameter))
 
 
 def upstream_of(trace: Trace, parameter: int) -> int:
     """The other parameters that feed the operations which use a parameter."""
-    bits = 0
-    for value in trace.values:
-        if any(source.state and source.real == parameter for source in value.inputs):
-            for source in value.inputs:
-                bits |= 0 if source.state else source.real
-    return bits & ~parameter
+    fed = (source for value in _uses(trace, parameter) for source in value.inputs if not source.state)
+    return union(source.real for source in fed) & ~parameter
+
+
+def _uses(trace: Trace, parameter: int) -> list[Value]:
+    return [value for value in trace.values if any(each.state and each.real == parameter for each in value.inputs)]
 
 
 def first_large_input(trace: Trace, limit: float) -> tuple[Value, Value] | None:

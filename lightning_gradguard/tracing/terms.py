@@ -76,8 +76,8 @@ def _behind(value: Value, operations: frozenset[str]) -> Value:
 
 def detached_terms(trace: Trace, trainable: int) -> Iterator[Cause]:
     """A cause for each term that depends on trainable parameters but has no gradient."""
-    for backward in trace.passes:
-        terms = Terms(backward.loss, under_roots=True)
+    for loss in trace.losses:
+        terms = Terms(loss, under_roots=True)
         if not terms.graded:
             continue
         references = _references(terms)
@@ -95,10 +95,10 @@ def detached_terms(trace: Trace, trainable: int) -> Iterator[Cause]:
         feeding = {value for value in ancestors(terms.graded) if not value.real}
         stopped = {source for value in feeding for source in value.inputs if source.real}
         for found in cuts:
-            telling = _last([cut for cut in found if cut.smooth] or found, backward.loss.real)
+            telling = _last([cut for cut in found if cut.smooth] or found, loss.real)
             meant = (cut for cut in telling if cut.value in feeding or (cut.value in added and cut.source in stopped))
             if all(cut.source.state for cut in meant):
-                yield from blame(trace, telling, [backward.loss])
+                yield from blame(trace, telling, [loss])
 
 
 def _last(cuts: list[Cut], trained: int) -> list[Cut]:
@@ -147,13 +147,12 @@ def _references(terms: Terms) -> set[Value]:
 
 def _added_as_they_are(terms: Terms) -> set[Value]:
     """The terms without a gradient, and the values of which they are sums and multiples."""
-    added, pending = set(terms.constant), list(terms.constant)
-    for value in pending:
-        if value.name in _ADDING | _LINEAR or (value.name in _SCALING and len(value.inputs) == 1):
-            fresh = {source for source in value.inputs if not source.real} - added
-            added |= fresh
-            pending += fresh
-    return added
+
+    def parts(value: Value) -> list[Value]:
+        linear = value.name in _ADDING | _LINEAR or (value.name in _SCALING and len(value.inputs) == 1)
+        return [source for source in value.inputs if linear and not source.real]
+
+    return set(ancestors(terms.constant, parts))
 
 
 def _is_straight_through(cuts: list[Cut], terms: Terms) -> bool:

@@ -17,7 +17,7 @@ from lightning_gradguard.source.syntax import (
     statement_at,
 )
 from lightning_gradguard.tracing.cause import Cause, place
-from lightning_gradguard.tracing.record import BATCH, Trace, Value
+from lightning_gradguard.tracing.record import BATCH, Trace, Value, union
 
 _LOGGING = frozenset({"log", "log_dict"})
 _CHOOSING = frozenset({"nonzero", "unique", "bincount", "where"})
@@ -122,9 +122,7 @@ def _at_builder(cause: Cause, name: str, trace: Trace) -> Cause:
 def _entered_modules(trace: Trace) -> set[str]:
     """Modules that ran, by a call or by another method, and the modules around them."""
     ran = {frame.code for stack in {value.site.stack for value in trace.values} for frame in stack}
-    used = 0
-    for value in trace.values:
-        used |= value.flow if value.flow & BATCH else 0
+    used = union(value.flow for value in trace.values if value.flow & BATCH)
     entered = set(trace.calls)
     for name in {names.parent(parameter) for parameter in trace.names(used)} - entered:
         methods = [code for code in search.methods_of(trace.classes.get(name, object)) if code.co_name != "__init__"]

@@ -295,7 +295,7 @@ def _describe(trace: Trace, search: _Search, drop: _Drop, exact: bool) -> Cause:
         # Only a division that rounds is flat.
         rounds = not value.name.startswith("div") or node.name.endswith(("2", "3"))
         label, hint = _reason(value.name if rounds else "mul")
-    if value.site.module and value.site.callee.endswith("call_impl"):
+    if value.site.in_torch_layer:
         notes.append(f"the operation is `{value.name}`, in `{value.site.module}`")
     label = "probably the cause: " * (not certain) + label
     where = place(stack, location)

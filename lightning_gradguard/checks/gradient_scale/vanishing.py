@@ -195,12 +195,11 @@ def _is_attention(found: Shrinkage) -> bool:
 
 def _line(model: Model, found: Shrinkage) -> Place:
     """Where the guilty layers are built, if they are modules of one of torch's classes; or else where they run."""
-    many = (
-        f"{found.count} `{found.value.name}` operations shrink" if found.count > 1 else f"`{found.value.name}` shrinks"
-    )
-    label = f"{many} the gradient by a factor of 1e{found.digits:.0f}"
-    classes, name = model.classes, found.value.site.module
-    if name and name in classes and found.value.site.callee.endswith("call_impl"):
+    operation = f"`{found.value.name}`"
+    shrinks = f"{found.count} {operation} operations shrink" if found.count > 1 else f"{operation} shrinks"
+    label = f"{shrinks} the gradient by a factor of 1e{found.digits:.0f}"
+    classes, name = model.classes, found.value.site.module or ""
+    if found.value.site.in_torch_layer and name in classes:
         for owner, _ in reversed(names.owners(name)):
             built = calls_in(classes.get(owner, object), re.escape(classes[name].__name__))
             if len(built) == 1:

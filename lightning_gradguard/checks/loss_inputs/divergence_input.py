@@ -38,7 +38,7 @@ class DivergenceInput(SignRule):
 
     @override
     def explain(self, trace: Trace, gradients: Gradients) -> Iterator[Symptom]:
-        for value in ancestors(each.loss for each in trace.passes):
+        for value in ancestors(trace.losses):
             source = _source(value.inputs[0]) if value.name == "kl_div" and value.inputs[0].real else None
             if source is not None and source.name in (*_PROBABILITIES, *_LAYERS):
                 what = "probabilities" if source.name in _PROBABILITIES else "raw scores"

@@ -11,7 +11,6 @@ from lightning_gradguard.evidence.gradients import Gradients
 from lightning_gradguard.evidence.graph import LossGraph
 from lightning_gradguard.evidence.optimizers import Optimizers
 from lightning_gradguard.signals import Symptom
-from lightning_gradguard.tracing.causes import reached
 from lightning_gradguard.tracing.cuts import causes_of_cuts
 from lightning_gradguard.tracing.record import Trace
 
@@ -28,7 +27,7 @@ class CutOnOneRank(SignRule):
         return frozenset(_fed(gradients)) - {operation.parameter for operation in graph.operations}
 
     def explain(self, trace: Trace, gradients: Gradients) -> Iterator[Symptom]:
-        hidden = trace.mask(_fed(gradients)) & ~reached(trace)
+        hidden = trace.mask(_fed(gradients)) & ~trace.reached
         for cause in causes_of_cuts(trace, hidden) if hidden and gradients.averaged else ():
             if cause.certain:
                 notes = ["the other ranks still give them a gradient"]

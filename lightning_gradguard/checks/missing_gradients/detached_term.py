@@ -11,7 +11,6 @@ from lightning_gradguard.evidence.graph import LossGraph, Operation
 from lightning_gradguard.evidence.optimizers import Optimizers
 from lightning_gradguard.signals import Symptom
 from lightning_gradguard.source.search import starts_a_sum
-from lightning_gradguard.tracing.causes import reached
 from lightning_gradguard.tracing.flat_terms import flat_terms
 from lightning_gradguard.tracing.record import Trace, Value, ancestors
 from lightning_gradguard.tracing.terms import Terms, detached_terms
@@ -53,7 +52,7 @@ class DetachedTerm(SignRule):
 
     def is_placeholder(self, trace: Trace) -> bool:
         """A zero that is added may stand for a term that begins later, unless a sum starts from it."""
-        for terms in (Terms(backward.loss) for backward in trace.passes):
+        for terms in map(Terms, trace.losses):
             zeros = {term for term in terms.constant if not term.flow and any(map(_is_zero, ancestors([term])))}
             sums = (each for each in terms.sums if each.numbers == (0,) or not zeros.isdisjoint(each.inputs))
             if any(each.site.stack and not starts_a_sum(each.site.stack[0]) for each in sums):
@@ -61,7 +60,7 @@ class DetachedTerm(SignRule):
         return False
 
     def explain(self, trace: Trace, gradients: Gradients) -> Iterator[Symptom]:
-        connected, trainable = reached(trace), trace.mask(gradients.parameters.select(gradients.held))
+        connected, trainable = trace.reached, trace.mask(gradients.parameters.select(gradients.held))
         for cause in (*detached_terms(trace, trainable), *flat_terms(trace, trainable)):
             # A parameter that has no other gradient gets a finding of its own for this line.
             if not cause.parameters & ~connected:

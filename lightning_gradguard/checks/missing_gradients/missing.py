@@ -20,7 +20,7 @@ from lightning_gradguard.evidence.updates import Updates
 from lightning_gradguard.findings import Severity
 from lightning_gradguard.signals import Symptom, Unchanged
 from lightning_gradguard.tracing.cause import Cause
-from lightning_gradguard.tracing.causes import cut_off, find_causes, reached
+from lightning_gradguard.tracing.causes import cut_off, find_causes
 from lightning_gradguard.tracing.record import Trace
 
 TINY = 1e-4
@@ -177,7 +177,7 @@ class MissingRule(Rule):
         else:
             suspicions = [Suspicion(onset, deep=not self.absent[missing | noisy].all())]
             trace = traces.of(suspicions[0])
-            if trace is not None and not trace.deep and reached(trace) & trace.mask(parameters.select(missing)):
+            if trace is not None and not trace.deep and trace.reached & trace.mask(parameters.select(missing)):
                 suspicions.append(Suspicion(onset, deep=True))
         return suspicions, traces.of(suspicions[-1]) if suspicions else None
 

@@ -18,7 +18,7 @@ from lightning_gradguard.evidence.parameters import Floats, Mask, Parameters
 from lightning_gradguard.evidence.traces import Suspicion, Traces
 from lightning_gradguard.signals import Symptom, Unchanged, Undecided
 from lightning_gradguard.source.search import methods_of
-from lightning_gradguard.tracing.causes import find_causes, reached
+from lightning_gradguard.tracing.causes import find_causes
 from lightning_gradguard.tracing.penalties import with_gradient, without_penalties
 from lightning_gradguard.tracing.record import Trace
 from lightning_gradguard.tracing.reuse import cuts_under_penalty
@@ -97,8 +97,8 @@ class OnlyPenalised(Rule):
         self, trace: Trace, parameters: Parameters, ripe: Mask, leading: Mask, taking_turns: bool
     ) -> Iterator[Symptom]:
         data = without_penalties(trace)
-        suspects = trace.mask(parameters.select(ripe)) & reached(trace) & ~with_gradient(data)
-        absent = suspects & ~reached(data) & trace.mask(parameters.select(~self.on_data))
+        suspects = trace.mask(parameters.select(ripe)) & trace.reached & ~with_gradient(data)
+        absent = suspects & ~data.reached & trace.mask(parameters.select(~self.on_data))
         learning = self.on_data & ~ripe
         chains = {name for name, kind in trace.classes.items() if kind.__name__ == "Sequential"}
         idle = trace.mask(parameters.select(idle_experts(parameters, ripe, learning, learning, chains)))
@@ -107,7 +107,7 @@ class OnlyPenalised(Rule):
             "uncalled": absent & _in_idle_layers(trace) & ~trace.mask(parameters.select(self.returns)),
             "zero": suspects & ~idle,
         }
-        causes = find_causes(data, absent | suspects & reached(data))
+        causes = find_causes(data, absent | suspects & data.reached)
         causes = [cause for cause in causes if cause.parameters & wanted.get(cause.kind, 0)]
         # With one optimizer, the graph alone gives a cut away.
         for cause in [*causes, *(cuts_under_penalty(trace, absent) if taking_turns else ())]:
