@@ -41,9 +41,10 @@ def also_at(stack: Stack, blamed: Stack, opening: str) -> list[str]:
     return [f"{opening} {where}"] if where is not None and str(where) != str(other) else []
 
 
-def callee(origin: Origin) -> str:
-    """The name of what the line calls, as the user wrote it."""
-    return called_name(call_at(origin.stack[0])) if origin.stack else ""
+def scheduler_name(optimizer: OptimizerState) -> str:
+    """The name of what the user called to build its scheduler, or else that of the scheduler's class."""
+    stack = optimizer.scheduler_origin.stack
+    return called_name(call_at(stack[0]) if stack else None) or optimizer.scheduler
 
 
 def _with_numbers(origin: Origin, label: str) -> Place:
@@ -82,6 +83,9 @@ class Lines:
         )
         return seen or self.optimizer(None, "the rate is set here")
 
+    def first_rate(self) -> Place:
+        return self.rate(next(iter(self._optimizers), None))
+
     def missing_step(self, optimizer: OptimizerState) -> Place:
         if self._model.loop and len(passes := calls_in(self._model.loop, "backward")) == 1:
             return {"location": passes[0], "label": "no step of the optimizer follows this"}
@@ -111,18 +115,10 @@ class Lines:
     def replacement(self, chosen: Mask, optimizer: Place) -> Place:
         """The line of the optimizer, unless training assigns the layer anew. One that may do so is a note."""
         for name in self._parameters.select(chosen)[:1]:
-            for part in names.lineage(name):
-                for owner, attribute in names.owners(part):
-                    found = search.assignments(self._model.classes.get(owner, object), attribute)
-                    for location in sorted(found, key=lambda each: not _in_training(each)):
-                        # A library has many methods that could assign a layer, and most never run.
-                        if origin_of(location.file) == "user" and not location.function.endswith(_BEFORE_OPTIMIZERS):
-                            if _in_training(location):
-                                return {"location": location, "label": "this runs after the optimizer is built"}
-                            return {
-                                **optimizer,
-                                "notes": [f"`{part}` is assigned at {location} in {location.function}"],
-                            }
+            for part, location in self._late_assignments(name):
+                if _in_training(location):
+                    return {"location": location, "label": "this runs after the optimizer is built"}
+                return {**optimizer, "notes": [f"`{part}` is assigned at {location} in {location.function}"]}
         return optimizer
 
     def erasure(self, chosen: Mask) -> Stack:
@@ -150,6 +146,16 @@ class Lines:
         """Tensors that are inputs to ``autograd.grad``, like the coordinates of a physics-informed network."""
         trace = self._trace
         return self._parameters.mask(trace.names(trace.differentiated) if trace else [])
+
+    def _late_assignments(self, name: str) -> Iterator[tuple[str, Location]]:
+        """Where the user assigns a parameter, or a module around it, after the set-up."""
+        for part in names.lineage(name):
+            for owner, attribute in names.owners(part):
+                found = search.assignments(self._model.classes.get(owner, object), attribute)
+                for location in sorted(found, key=lambda each: not _in_training(each)):
+                    # A library has many methods that could assign a layer, and most never run.
+                    if origin_of(location.file) == "user" and not location.function.endswith(_BEFORE_OPTIMIZERS):
+                        yield part, location
 
     def _bits(self, chosen: Mask) -> int:
         return self._trace.mask(self._parameters.select(chosen)) if self._trace else 0

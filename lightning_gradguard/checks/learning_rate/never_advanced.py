@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from lightning_gradguard.checks.lines import Lines, callee
+from lightning_gradguard.checks.lines import Lines, scheduler_name
 from lightning_gradguard.engine.rule import Rule, Verdict, unsaved
 from lightning_gradguard.evidence.model import Model
 from lightning_gradguard.evidence.optimizers import Optimizers
@@ -45,7 +45,7 @@ class NeverAdvanced(Rule):
             if not rate > 0:  # `stale-weights` says so, at the same line
                 continue
             yield self.warning(
-                f"`{callee(optimizer.scheduler_origin) or optimizer.scheduler}` is never stepped",
+                f"`{scheduler_name(optimizer)}` is never stepped",
                 cause="never stepped",
                 notes=[f"after {steps} steps it has not advanced, and the rate is {rate:.3g}"],
                 hint="under manual optimization, call `self.lr_schedulers().step()` yourself; `interval` has no effect",

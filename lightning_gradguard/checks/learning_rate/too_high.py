@@ -79,7 +79,7 @@ class TooHigh(ProgressRule):
             ],
             hint=f"start again at a rate of about {worst.rate * _USUAL / worst.ratio:.1g}, or add a warm-up",
             explains=("zero-gradient", "vanishing-gradient", "exploding-gradient"),
-            **Lines(model, optimizers).rate(next(iter(optimizers), None)),
+            **Lines(model, optimizers).first_rate(),
         )
 
     def _note_update(self, losses: Losses, updates: Updates, optimizers: Optimizers) -> None:

@@ -57,5 +57,5 @@ class TooLow(ProgressRule):
             notes=[*notes, "the loss is still no better than a constant guess"],
             hint=f"{hint}\nif the rate is right, check the clipping limit and the scale of the loss",
             follows=("stale-weights", "vanishing-gradient"),
-            **Lines(model, optimizers).rate(next(iter(optimizers), None)),
+            **Lines(model, optimizers).first_rate(),
         )

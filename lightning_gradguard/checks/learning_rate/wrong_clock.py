@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lightning_gradguard.checks.lines import Lines, callee
+from lightning_gradguard.checks.lines import Lines, scheduler_name
 from lightning_gradguard.engine.rule import Rule, Verdict, unsaved
 from lightning_gradguard.evidence.model import Model, Plan
 from lightning_gradguard.evidence.optimizers import Optimizers, OptimizerState
@@ -61,23 +61,23 @@ class WrongClock(Rule):
 
     def judge(self, optimizers: Optimizers, model: Model) -> Iterator[Verdict]:
         for optimizer in (each for each in optimizers if each.scheduler):
-            if optimizer.schedule is None:
+            if (schedule := optimizer.schedule) is None:
                 yield Undecided(f"the course of `{optimizer.scheduler}` cannot be read from its settings")
                 continue
-            if model.loop and optimizer.schedule.length and not model.plan.steps:
+            if model.loop and schedule.length and not model.plan.steps:
                 yield Undecided("the loop's length is not known, so the schedule's cannot be compared with it")
             if self.by_hand is None:
                 own = model.training
                 self.by_hand = model.manual or bool(scheduler_steps_in(own)) or overrides(own, "lr_scheduler_step")
             per_epoch = _is_per_epoch(optimizer, optimizers.step + 1, model.plan, self.by_hand)
-            if per_epoch is None:
+            short_epochs = (model.plan.per_epoch or _SHORT_EPOCH) < _SHORT_EPOCH
+            if per_epoch is None or short_epochs or optimizer.scheduler_frequency != 1:
                 continue
-            judge = _by_epoch if per_epoch else _by_step
-            if optimizer.scheduler_frequency == 1 and (found := judge(optimizer, optimizer.schedule, model)):
-                name = callee(optimizer.scheduler_origin) or optimizer.scheduler
-                pace = "once an epoch" if not per_epoch else "after each optimizer step"
+            found = _by_epoch(optimizer.scheduler, schedule, model) if per_epoch else _by_step(schedule, model)
+            if found:
+                pace = "after each optimizer step" if per_epoch else "once an epoch"
                 yield self.warning(
-                    f"`{name}` {found.message}",
+                    f"`{scheduler_name(optimizer)}` {found.message}",
                     cause="clock",
                     notes=[found.note],
                     hint=f"step it {pace}" if self.by_hand and found.hint != _ESTIMATE else found.hint,
@@ -93,21 +93,17 @@ def _is_per_epoch(optimizer: OptimizerState, steps: int, plan: Plan, by_hand: bo
         return False
     if not by_hand:
         return optimizer.scheduler_per_epoch
-    return (
-        True
-        if plan.per_epoch and 0 < advances <= steps / plan.per_epoch and steps < (advances + 2) * plan.per_epoch
-        else None
-    )
+    if plan.per_epoch and 0 < advances <= steps / plan.per_epoch and steps < (advances + 2) * plan.per_epoch:
+        return True
+    return None
 
 
-def _by_epoch(optimizer: OptimizerState, schedule: Schedule, model: Model) -> _Mismatch | None:
+def _by_epoch(scheduler: str, schedule: Schedule, model: Model) -> _Mismatch | None:
     plan, length, warm_up = model.plan, schedule.length, schedule.warm_up
-    if (plan.per_epoch or _SHORT_EPOCH) < _SHORT_EPOCH:
-        return None
     message = "is counted in steps, but advances only once an epoch"
     if length and plan.steps and plan.epochs and length >= _SHORT_EPOCH * plan.epochs:
         fits_steps = any(_is_near(length, plan.steps * factor) for factor in (1, *_factors(model)))
-        if fits_steps or optimizer.scheduler == "OneCycleLR":
+        if fits_steps or scheduler == "OneCycleLR":
             note = f"its length is {length}; the run has {plan.steps} steps, and advances it {_times(plan.epochs)}"
             return _Mismatch(message, note, _BY_STEP)
     if warm_up >= _LONG_WARM_UP and warm_up >= (plan.epochs or 0) / 2:
@@ -116,10 +112,8 @@ def _by_epoch(optimizer: OptimizerState, schedule: Schedule, model: Model) -> _M
     return None
 
 
-def _by_step(optimizer: OptimizerState, schedule: Schedule, model: Model) -> _Mismatch | None:
+def _by_step(schedule: Schedule, model: Model) -> _Mismatch | None:
     plan, length, spent = model.plan, schedule.length, schedule.spent
-    if (plan.per_epoch or _SHORT_EPOCH) < _SHORT_EPOCH:
-        return None
     message, hint = "is counted in epochs, but advances on every step", 'return it with `"interval": "epoch"`'
     if length and plan.epochs and plan.epochs > 1 and abs(length - plan.epochs) <= 1 and (schedule.repeats or spent):
         effect = (

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from lightning_gradguard.checks.lines import Lines, Place, at, callee
+from lightning_gradguard.checks.lines import Lines, Place, at, scheduler_name
 from lightning_gradguard.checks.rates import decayed_as_planned
-from lightning_gradguard.checks.stale_weights.stillness import Stillness
+from lightning_gradguard.checks.stale_weights.stillness import HALVES, Stillness
 from lightning_gradguard.evidence.gradients import Gradients
 from lightning_gradguard.evidence.model import Model
 from lightning_gradguard.evidence.numerics import NO_GRADIENT
@@ -54,6 +54,7 @@ class Reasons:
         self.pending = 0
 
     def symptoms(self) -> Iterator[Symptom]:
+        yield from self._unregistered()
         yield from self._in_no_optimizer()
         yield from self._skipped_by_scaler()
         for optimizer in self._optimizers:
@@ -71,29 +72,36 @@ class Reasons:
         yield from self._rounded_away()
 
     def _claim(
-        self, mask: Mask, severity: Severity, reason: str, may_pass: bool = False, **details: Any
+        self,
+        mask: Mask,
+        severity: Severity,
+        reason: str,
+        *,
+        effect: str = "no update",
+        notes: Sequence[str] = (),
+        cause: str = "",
+        contained: bool = False,
+        may_pass: bool = False,
+        **details: Any,
     ) -> Iterator[Symptom]:
-        """``may_pass`` says that the fault could yet end by itself, and so is never an error."""
+        """A symptom for those of ``mask`` that have no reason yet. A fault that ``may_pass`` by itself is no error."""
         mask = mask & self._open
         if not mask.any():
             return
         self._open &= ~mask
-        once_moved = self._counts.has_moved[mask].all() and (self._counts.waiting > 0)[mask].all()
-        notes, what = details.pop("notes", []), details.pop("what", "no update")
+        counts = self._counts
         if severity == "warning" and not may_pass and self._is_whole_network(mask):
-            severity, details["contained"] = "error", False
-        if once_moved:
-            notes = [
-                *notes,
-                f"the weights have stood still since about step {self._counts.waiting_since[mask].min():.0f}",
-            ]
+            severity, contained = "error", False
+        if counts.has_moved[mask].all() and (counts.waiting > 0)[mask].all():
+            notes = [*notes, f"the weights have stood still since about step {counts.waiting_since[mask].min():.0f}"]
         yield Symptom(
             code="stale-weights",
             severity=severity,
-            message=f"{{subjects}} {{gets|get}} a gradient but {what}: {reason}",
+            message=f"{{subjects}} {{gets|get}} a gradient but {effect}: {reason}",
             subjects=self._gradients.parameters.select(mask),
             notes=notes,
-            cause=details.pop("cause", reason),
+            cause=cause or reason,
+            contained=contained,
             **details,
         )
 
@@ -120,9 +128,8 @@ class Reasons:
         mask[list(indices)] = True
         return mask
 
-    def _in_no_optimizer(self) -> Iterator[Symptom]:
-        loose = ~self._gradients.held
-        unregistered = loose & ~self._gradients.parameters.registered & self._open
+    def _unregistered(self) -> Iterator[Symptom]:
+        unregistered = ~self._gradients.held & ~self._gradients.parameters.registered & self._open
         self._open &= ~(unregistered & self._lines.differentiated())
         for place, assigned in self._lines.assignments(unregistered):
             yield from self._claim(
@@ -133,6 +140,9 @@ class Reasons:
                 hint="use `nn.ModuleList`, `nn.ModuleDict` or `nn.Parameter`, and convert a tensor before wrapping it",
                 **place,
             )
+
+    def _in_no_optimizer(self) -> Iterator[Symptom]:
+        loose = ~self._gradients.held
         for optimizer in self._optimizers:
             if optimizer.strangers and optimizer.managed:
                 built = self._lines.optimizer(optimizer, "this takes the parameters that exist at that time")
@@ -205,26 +215,26 @@ class Reasons:
                 **at(wrong.stepped_at, "this steps an optimizer that holds other objects"),
             )
             return
-        piling_up = bool(
-            np.median(self._gradients.norms[-1][idle] / np.maximum(self._counts.first_norm[idle], 1e-30)) > 2.5
-        )
+        growth = self._gradients.norms[-1][idle] / np.maximum(self._counts.first_norm[idle], 1e-30)
+        piling_up = bool(np.median(growth) > 2.5)
         # One of several optimizers may be waiting for its phase.
         others_step = any(other.last_step is not None for other in self._optimizers)
         longest = _LONGEST_ACCUMULATION if piling_up else 3 * self._patience * others_step
-        if not (self._model.manual and self._wait(idle, longest)):
-            ever = optimizer.last_step is not None
-            if others_step and steps_in_phases(self._model.training):
-                yield from self._held_still(idle, self._lines.missing_step(optimizer))
-            yield from self._claim(
-                idle,
-                "warning" if others_step or piling_up else "error",
-                f"{self._name(optimizer)} is {'no longer' if ever else 'never'} stepped",
-                hint="call `optimizer.step()` after the backward pass"
-                if self._model.manual
-                else "an override of `optimizer_step` must call `optimizer.step(closure=optimizer_closure)`",
-                may_pass=piling_up and not others_step,
-                **self._lines.missing_step(optimizer),
-            )
+        if self._model.manual and self._wait(idle, longest):
+            return
+        place = self._lines.missing_step(optimizer)
+        if others_step and steps_in_phases(self._model.training):
+            yield from self._held_still(idle, place)
+        yield from self._claim(
+            idle,
+            "warning" if others_step or piling_up else "error",
+            f"{self._name(optimizer)} is {'never' if optimizer.last_step is None else 'no longer'} stepped",
+            hint="call `optimizer.step()` after the backward pass"
+            if self._model.manual
+            else "an override of `optimizer_step` must call `optimizer.step(closure=optimizer_closure)`",
+            may_pass=piling_up and not others_step,
+            **place,
+        )
 
     def _swapped(self, optimizer: OptimizerState) -> Iterator[Symptom]:
         reached = self._lines.reached_before_step(optimizer)
@@ -280,23 +290,14 @@ class Reasons:
         )
 
     def _without_rate(self, optimizer: OptimizerState, group: Mask, rate: Rate) -> Iterator[Symptom]:
-        notes = []
+        if not (group & self._open).any():
+            return
         # A warm-up over epochs may start at zero.
         in_first_epoch = optimizer.scheduler_per_epoch and optimizer.scheduler_steps <= 1 and len(rate.recent) == 1
         if in_first_epoch and self._gradients.step - rate.since + 1 < _FIRST_EPOCH and self._wait(group, _FIRST_EPOCH):
             return
-        if optimizer.scheduler and optimizer.scheduler_steps == 0:
-            once_an_epoch = optimizer.scheduler_per_epoch
-            notes.append(f"`{optimizer.scheduler}` has not advanced" + " yet: it steps once an epoch" * once_an_epoch)
-            hint = (
-                "under manual optimization, call `self.lr_schedulers().step()` yourself"
-                if self._model.manual
-                else 'for a warm-up over steps, return the scheduler with `"interval": "step"`'
-            )
-        else:
-            name = callee(optimizer.scheduler_origin) or optimizer.scheduler
-            hint = f"check the arguments of `{name}`, above all its length" if name else "set a rate above zero"
-        line = self._lines.rate(optimizer) if (group & self._open).any() else {}
+        notes, hint = self._schedule_advice(optimizer)
+        line = self._lines.rate(optimizer)
         planned = decayed_as_planned(rate, self._model.planned_steps)
         if rate.value == 0:
             others_train = any(other.value > 0 for _, other in optimizer.groups)
@@ -327,6 +328,18 @@ class Reasons:
             yield from self._claim(
                 group, "warning", reason, notes=notes, hint=hint, cause="stuck rate", may_pass=True, **line
             )
+
+    def _schedule_advice(self, optimizer: OptimizerState) -> tuple[list[str], str]:
+        """A note if its scheduler has never advanced, and the hint."""
+        if not optimizer.scheduler or optimizer.scheduler_steps:
+            name = scheduler_name(optimizer)
+            return [], f"check the arguments of `{name}`, above all its length" if name else "set a rate above zero"
+        note = (
+            f"`{optimizer.scheduler}` has not advanced" + " yet: it steps once an epoch" * optimizer.scheduler_per_epoch
+        )
+        if self._model.manual:
+            return [note], "under manual optimization, call `self.lr_schedulers().step()` yourself"
+        return [note], 'for a warm-up over steps, return the scheduler with `"interval": "step"`'
 
     def _overwritten(self) -> Iterator[Symptom]:
         overwritten = (self._counts.update_ratio > 0) & self._updates.still
@@ -371,7 +384,7 @@ class Reasons:
         most = 2 * sizes[stale].sum() > sizes[self._gradients.held & (self._gradients.norms > 0).any(axis=0)].sum()
         kinds = np.array(self._gradients.parameters.dtypes)
         for kind in np.unique(kinds[stale]).tolist():
-            half = kind in ("bfloat16", "float16")
+            half = kind in HALVES
             chosen = stale & (kinds == kind)
             pace = float(np.median(self._counts.update_ratio[chosen]))
             creeps = not half and pace > 0
@@ -381,7 +394,7 @@ class Reasons:
                 f"a step changes {{it|them}} by {pace:.0e} of {{its|their}} size"
                 if creeps
                 else f"the update is lost to rounding in {kind}",
-                what="next to no update" if creeps else "no update",
+                effect="next to no update" if creeps else "no update",
                 cause=f"the update is lost to rounding in {kind}",
                 hint="keep the weights in float32, as `bf16-mixed` and `16-mixed` do"
                 if half

@@ -17,7 +17,7 @@ _NOTHING = 1e-10
 _COARSE_SHARE = 0.15
 # A million such steps change a weight by a tenth.
 _CREEPING = 1e-7
-_HALVES = ("bfloat16", "float16")
+HALVES = ("bfloat16", "float16")
 
 
 class Stillness(Rule):
@@ -64,7 +64,7 @@ class Stillness(Rule):
         self.replacements = (self.replacements + 1) * (updates.replaced & parameters.registered)
         self._count_erased(gradients, updates, optimizers, fed)
         # In half precision, elements near zero keep moving while all the others round back.
-        half = np.isin(parameters.dtypes, _HALVES)
+        half = np.isin(parameters.dtypes, HALVES)
         self.fine |= np.where(half, updates.moved_share > _COARSE_SHARE, updates.ratios > _CREEPING)
         self.coarse *= ~self.fine
         suspects = (

@@ -66,7 +66,7 @@ class ReplicaDrift(Rule):
 
 
 def _cause(replicas: Replicas, optimizers: Optimizers, model: Model) -> dict[str, Any]:
-    rate = Lines(model, optimizers).rate(next(iter(optimizers), None))
+    rate = Lines(model, optimizers).first_rate()
     same_rate = "give all ranks the same rate; log what a scheduler monitors with `sync_dist=True`"
     if replicas.only_frozen:
         hint = "nothing, if only the first rank's copy is used, as for a moving average"
