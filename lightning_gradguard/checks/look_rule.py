@@ -32,6 +32,7 @@ class LookRule(Rule):
 
     Attributes:
         confirmations: In how many batches it must show, and in two of every three.
+        unseen: Why the latest batch could not be read; empty if it could, and None before the first.
     """
 
     needs: ClassVar[Any] = (LossLooks, Traces)
@@ -51,21 +52,27 @@ class LookRule(Rule):
             self._count(list(of_batch))
         waiting = False
         for cause, fault in self.faults.items():
-            open_question = not fault.confirmed and not fault.traces and not fault.clean
-            lacks_line = fault.confirmed and fault.symptom.location is None
-            while (open_question or lacks_line) and fault.traces < _MAX_TRACES:
-                suspicion = Suspicion((cause, fault.traces), batches=1 if lacks_line else self.confirmations - 1)
-                if traces.awaited(suspicion):
-                    waiting = True
-                    yield suspicion
-                    break
-                fault.traces, open_question = fault.traces + 1, False
-            else:
-                yield from [fault.symptom] * fault.confirmed
+            if suspicion := self._next_suspicion(cause, fault, traces):
+                waiting = True
+                yield suspicion
+            elif fault.confirmed:
+                yield fault.symptom
         if self.unseen is None or waiting:
             yield from (Unchanged(), TooEarly(0, 1))
         elif self.unseen and not any(fault.confirmed for fault in self.faults.values()):
             yield Undecided(self.unseen)
+
+    def _next_suspicion(self, cause: str, fault: _Fault, traces: Traces) -> Suspicion | None:
+        """A fault gets one trace to confirm it, and then a few to find its line."""
+        if fault.confirmed:
+            allowed, batches = _MAX_TRACES if fault.symptom.location is None else 0, 1
+        else:
+            allowed, batches = 0 if fault.clean else 1, self.confirmations - 1
+        while fault.traces < allowed:
+            if traces.awaited(suspicion := Suspicion((cause, fault.traces), batches=batches)):
+                return suspicion
+            fault.traces += 1
+        return None
 
     def _count(self, looks: list[Look]) -> None:
         found = {symptom.cause: symptom for look in reversed(looks) for symptom in self.symptoms(look)}

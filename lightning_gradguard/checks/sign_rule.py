@@ -26,6 +26,8 @@ class SignRule(Rule):
     Attributes:
         suspected: What the sign may mean, for the summary.
         wait: For how many steps after the sign the fault must last.
+        signs, settled, harmless: Those of the latest graphs; of the last trace; those that a trace has cleared.
+        next_look: The first step that may be traced.
     """
 
     needs = (Graphs, Traces, Gradients, Optimizers)
@@ -62,7 +64,8 @@ class SignRule(Rule):
             self._note_signs(graphs, gradients, optimizers)
         if trace is not None and not self.signs:
             self.misses += 1
-            self.harmless |= suspected if self.misses >= _MAX_MISSES and not self.reported else set()
+            if self.misses >= _MAX_MISSES and not self.reported:
+                self.harmless |= suspected
         elif trace is not None and suspicion.after == self.next_look:
             symptoms = list(self.explain(trace, gradients))
             yield from symptoms
@@ -71,7 +74,8 @@ class SignRule(Rule):
             if not symptoms and not self.is_placeholder(trace):
                 self.harmless |= self.signs
                 self.signs = frozenset()
-            yield from [Suspicion(after=self.next_look)] * bool(self.signs)
+            if self.signs:
+                yield Suspicion(after=self.next_look)
             return
         if self.signs:
             unsettled = f"the graph shows a sign of {self.suspected}, and no step has been traced to settle it"

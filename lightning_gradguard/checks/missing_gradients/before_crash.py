@@ -32,13 +32,10 @@ class BeforeCrash(Rule):
 
 
 def _symptoms(crash: Crash) -> Iterator[Symptom]:
-    trace, remaining, notes = (
-        crash.trace if crash.trace and crash.trace.passes else None,
-        crash.missing,
-        [crash.reason] * bool(crash.reason),
-    )
+    trace = crash.trace if crash.trace and crash.trace.passes else None
+    remaining, notes = crash.missing, [crash.reason] * bool(crash.reason)
     if not remaining:
-        yield say.all_frozen(locate_stack(trace.passes[-1].loss.site.stack) if trace else None, notes)
+        yield say.all_frozen(locate_stack(trace.losses[-1].site.stack) if trace else None, notes)
         return
     if trace is not None:
         causes = find_causes(trace, trace.mask(remaining))

@@ -23,10 +23,10 @@ from lightning_gradguard.tracing.cause import Cause
 from lightning_gradguard.tracing.causes import cut_off, find_causes
 from lightning_gradguard.tracing.record import Trace
 
-TINY = 1e-4
-"""A gradient this much smaller than the largest may be rounding noise."""
-TRACE_AHEAD = 0.6
-"""The share of the patience after which a step is traced."""
+# A gradient this much smaller than the largest may be rounding noise.
+_TINY = 1e-4
+# The share of the patience after which a step is traced.
+_TRACE_AHEAD = 0.6
 _TRACED_AFTER, _PROVEN_AFTER = 2, 5
 
 
@@ -87,30 +87,30 @@ class MissingRule(Rule):
         missing, noisy = self._suspects(gradients, traces, reported)
         if not (missing | noisy).any():
             return
-        suspicions, trace = self._suspicions(traces, parameters, missing, noisy)
+        idle = self._idle(parameters, missing)
+        suspicions, trace = self._suspicions(traces, parameters, missing, noisy, idle)
         yield from suspicions
-        if trace is not None:
-            # Under layer drop every layer seems to take turns, but an idle one has no say in the loss.
-            missing &= ~self._idle(parameters, missing) | parameters.mask(trace.names(cut_off(trace)))
-            # Biases and gains may share a matrix's cause, but healthy ones are often noise.
-            tiny = (self.faint >= TRACE_AHEAD * self.patience) & ~(missing | self.absent | reported) & noisy.any()
-            bits = trace.mask(parameters.select(missing)), trace.mask(parameters.select(tiny))
-            unexplained, stuck = missing.copy(), trace.mask(parameters.select(self.missing >= _TRACED_AFTER))
-            for cause in find_causes(trace, *bits):
-                caused = parameters.mask(trace.names(cause.parameters))
-                unexplained &= ~caused
-                noisy &= ~caused
-                # Weights that start at zero hold back the others for one step only, unless they get no gradient either.
-                passing = cause.kind == "zero weights" and traces.only and not cause.factor & bits[0]
-                if (caused & (missing | parameters.matrices)).any() and not passing:
-                    symptoms = self._with_cause(gradients, optimizers, cause, caused)
-                    yield from (say.linked(symptom, cause, trace, stuck) for symptom in symptoms)
-            self.excused |= noisy
-            missing = unexplained
-        else:
-            missing &= ~self._idle(parameters, missing)
-        if trace is not None or not any(map(traces.awaited, suspicions)):
-            yield from self._without_cause(gradients, updates, missing)
+        if trace is None:
+            if not any(map(traces.awaited, suspicions)):
+                yield from self._without_cause(gradients, updates, missing & ~idle)
+            return
+        # Under layer drop every layer seems to take turns, but an idle one has no say in the loss.
+        missing &= ~idle | parameters.mask(trace.names(cut_off(trace)))
+        # Biases and gains may share a matrix's cause, but healthy ones are often noise.
+        tiny = (self.faint >= _TRACE_AHEAD * self.patience) & ~(missing | self.absent | reported) & noisy.any()
+        missing_bits = trace.mask(parameters.select(missing))
+        stuck = trace.mask(parameters.select(self.missing >= _TRACED_AFTER))
+        explained = np.zeros_like(missing)
+        for cause in find_causes(trace, missing_bits, trace.mask(parameters.select(tiny))):
+            caused = parameters.mask(trace.names(cause.parameters))
+            explained |= caused
+            # Weights that start at zero hold back the others for one step only, unless they get no gradient either.
+            passing = cause.kind == "zero weights" and traces.only and not cause.factor & missing_bits
+            if (caused & (missing | parameters.matrices)).any() and not passing:
+                symptoms = self._with_cause(gradients, optimizers, cause, caused)
+                yield from (say.linked(symptom, cause, trace, stuck) for symptom in symptoms)
+        self.excused |= noisy & ~explained
+        yield from self._without_cause(gradients, updates, missing & ~explained)
 
     @property
     def _ripe(self) -> Mask:
@@ -120,7 +120,7 @@ class MissingRule(Rule):
         """Returns where the gradient has not come back in this window."""
         norms, held = gradients.norms, gradients.to_learn
         missing = ((norms == NO_GRADIENT) | (norms == 0)) & held
-        faint = missing | ((gradients.relative_sizes < TINY) & held)
+        faint = missing | ((gradients.relative_sizes < _TINY) & held)
         # A streak counts as one of None only if all of it was.
         self.absent = (self.absent | (self.missing == 0) | ~missing.all(axis=0)) & (norms[-1] == NO_GRADIENT)
         self.absent &= ~((norms == 0) & np.logical_and.accumulate(missing[::-1])[::-1]).any(axis=0)
@@ -144,13 +144,13 @@ class MissingRule(Rule):
 
     def _suspects(self, gradients: Gradients, traces: Traces, reported: Mask) -> tuple[Mask, Mask]:
         """Those whose gradient has been missing, or possibly noise, long enough for a closer look."""
-        parameters, lead = gradients.parameters, TRACE_AHEAD * self.patience
+        parameters, lead = gradients.parameters, _TRACE_AHEAD * self.patience
         free = ~(reported | self.excused | self.by_hand | self.routed) & (self.missing >= self.longest_pause)
         missing = free & (self.missing >= np.where(self.absent & ~self.alive, min(_TRACED_AFTER, lead), lead))
         noisy = free & ~missing & (self.faint >= lead) & ~self.once_real & ~self.absent & parameters.matrices
-        missing, noisy = self.own(
-            missing, noisy & (traces.possible or bool(traces.answers or traces.only)) & (not traces.compiled)
-        )
+        # Only a trace tells noise from a gradient that is just small.
+        traceable = (traces.possible or bool(traces.answers or traces.only)) and not traces.compiled
+        missing, noisy = self.own(missing, noisy & traceable)
         if missing.any():
             missing &= ~cancelled_biases(parameters, missing & ~self.absent, self.alive & (self.missing < lead))
             # A margin loss that every sample satisfies is zero, and so are its gradients.
@@ -159,17 +159,15 @@ class MissingRule(Rule):
         return missing, noisy
 
     def _idle(self, parameters: Parameters, missing: Mask) -> Mask:
-        learning = self.alive & (self.missing < TRACE_AHEAD * self.patience)
+        learning = self.alive & (self.missing < _TRACE_AHEAD * self.patience)
         return idle_experts(parameters, missing, learning & (self.gaps >= 3), learning)
 
     def _suspicions(
-        self, traces: Traces, parameters: Parameters, missing: Mask, noisy: Mask
+        self, traces: Traces, parameters: Parameters, missing: Mask, noisy: Mask, idle: Mask
     ) -> tuple[list[Suspicion], Trace | None]:
         """What to ask for, and the trace that can speak of all the suspects, if it is there."""
         # Experts that rest now and then are no reason to trace again and again.
-        onsets = np.where(noisy, self.faint_since, self.missing_since)[
-            missing & ~self._idle(parameters, missing) | noisy
-        ]
+        onsets = np.where(noisy, self.faint_since, self.missing_since)[missing & ~idle | noisy]
         onset = float(onsets.max(initial=-1))
         if traces.compiled:
             # Tracing compiled code takes an eager step, which only a certain fault justifies.

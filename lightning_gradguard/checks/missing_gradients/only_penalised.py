@@ -72,7 +72,8 @@ class OnlyPenalised(Rule):
             self.settled |= ripe
             yield from symptoms
             return
-        yield from [suspicion] * bool(leading.any())
+        if leading.any():
+            yield suspicion
         unseen = free & ~self.used & parameters.matrices & (self.batches >= self.patience)
         if not self.reported and (doubtful := parameters.select(leading | unseen)):
             listed = names.describe(doubtful, parameters.names)

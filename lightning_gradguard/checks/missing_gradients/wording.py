@@ -14,19 +14,19 @@ from lightning_gradguard.tracing.paths import cut_along_with, is_bypassed
 from lightning_gradguard.tracing.record import Trace
 
 NO_GRADIENT = "no-gradient"
-ZERO_GRADIENT = "zero-gradient"
-DETACHED_TERM = "detached-loss-term"
+_ZERO_GRADIENT = "zero-gradient"
+_DETACHED_TERM = "detached-loss-term"
 
 _MESSAGES = {
     "cut": "{subjects} {gets|get} no gradient",
-    "no_grad": "{subjects} {gets|get} no gradient",
     "dropped": "{subjects} {gets|get} no gradient: the result is dropped",
     "uncalled": "{subjects} {gets|get} no gradient: {it has|they have} not been used yet",
     "noise": "the gradient of {subjects} is almost zero",
+    **dict.fromkeys(("zero", "zero weights", "satisfied"), "the gradient of {subjects} is zero"),
 }
 
 
-def is_proven(cause: Cause) -> bool:
+def _is_proven(cause: Cause) -> bool:
     """A traced cut in the user's own code. A library's authors may well have meant theirs."""
     own = cause.location is not None and origin_of(cause.location.file) == "user"
     return cause.kind == "cut" and cause.certain and own
@@ -38,9 +38,9 @@ def explained(
     """A missing gradient with its traced cause."""
     zero = cause.kind in ("zero", "noise", "zero weights", "satisfied")
     return Symptom(
-        code=ZERO_GRADIENT if zero else NO_GRADIENT,
-        severity="info" if cause.scheduled else severity or ("error" if is_proven(cause) else "warning"),
-        message=_MESSAGES.get(cause.kind, "the gradient of {subjects} is zero" if zero else _MESSAGES["cut"]),
+        code=_ZERO_GRADIENT if zero else NO_GRADIENT,
+        severity="info" if cause.scheduled else severity or ("error" if _is_proven(cause) else "warning"),
+        message=_MESSAGES.get(cause.kind, _MESSAGES["cut"]),
         subjects=subjects,
         notes=[*cause.notes, *notes],
         **_line_and_help(cause),
@@ -74,16 +74,16 @@ def unexplained(
             code=NO_GRADIENT, severity=severity, message=_MESSAGES["cut"], subjects=subjects, notes=notes, hint=hint
         )
     return Symptom(
-        code=ZERO_GRADIENT,
+        code=_ZERO_GRADIENT,
         severity="warning",
-        message="the gradient of {subjects} is zero",
+        message=_MESSAGES["zero"],
         subjects=subjects,
         notes=notes,
         hint="look for a dead ReLU, a saturated clamp, rounding, or a product with zero",
     )
 
 
-def all_frozen(location: Location | None = None, notes: Sequence[str] = ()) -> Symptom:
+def all_frozen(location: Location | None, notes: Sequence[str]) -> Symptom:
     return Symptom(
         code=NO_GRADIENT,
         severity="error",
@@ -110,8 +110,8 @@ def cut_lookup(cause: Cause, subjects: Sequence[str], others_alive: bool) -> Sym
 
 def detached_term(cause: Cause, subjects: Sequence[str]) -> Symptom:
     return Symptom(
-        code=DETACHED_TERM,
-        severity="error" if is_proven(cause) else "warning",
+        code=_DETACHED_TERM,
+        severity="error" if _is_proven(cause) else "warning",
         message="a term of the loss depends on {subjects} but carries no gradient",
         subjects=subjects,
         notes=[*cause.notes, "the term changes the logged loss, but not what the model learns"],
