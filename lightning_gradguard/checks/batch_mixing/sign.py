@@ -39,16 +39,21 @@ def mixing_sign(graph: LossGraph) -> frozenset[tuple[Kind, str]]:
                 ordered.append(inputs[index])
             steps[operation] = _step(operation, inputs)
             ordered.append(steps[operation])
-    guesses = [(graph.samples[0], 0), (graph.samples[-1], 1)] if graph.samples else []
-    readings: list[Reading] = []
-    for count, position in guesses:
-        starts = {step: axis for step in ordered if (axis := _start(step, count, position, graph.samples))}
-        reading = follow(ordered, starts, count)
-        reading.mistakes += [each for each in reading.seen if each.kind == "reshape"]
-        readings.append(reading)
-        if not readings[0].mistakes or reading.merit > readings[0].merit:
-            return frozenset()
-    return frozenset((kind, step.name) for reading in readings[:1] for kind, step in reading.mistakes)
+    if not graph.samples:
+        return frozenset()
+    first = _reading(ordered, graph.samples, position=0)
+    # The samples may lie on the second axis instead.
+    if not first.mistakes or _reading(ordered, graph.samples, position=1).merit > first.merit:
+        return frozenset()
+    return frozenset((kind, step.name) for kind, step in first.mistakes)
+
+
+def _reading(steps: Sequence[Step], counts: Sequence[int], position: int) -> Reading:
+    count = counts[-1] if position else counts[0]
+    starts = {step: axis for step in steps if (axis := _start(step, count, position, counts))}
+    reading = follow(steps, starts, count)
+    reading.mistakes += [each for each in reading.seen if each.kind == "reshape"]
+    return reading
 
 
 def _step(operation: Operation, inputs: list[Step]) -> Step:

@@ -17,8 +17,8 @@ from lightning_gradguard.source.logging_calls import logged_from_outputs
 
 _SCORES = (
     "acc|accuracy|f1|fbeta|f1score|auc|auroc|auprc|ap|map|m?iou|jaccard|dice|precision|recall|specificity|sensitivity"
+    "|mcc|kappa|bleu|rouge[12l]?|r2|corr|pearson|spearman|psnr|ssim|ndcg|mrr|score|top[15]"
 )
-_SCORES += "|mcc|kappa|bleu|rouge[12l]?|r2|corr|pearson|spearman|psnr|ssim|ndcg|mrr|score|top[15]"
 _ERRORS = "loss|error|err|mae|r?mse|mape|wer|cer|ppl|perplexity"
 _FACTS = "baseline|chance|prior|majority|weight|threshold|target|best|max|min|exact|count|num|scale"
 _TIMES, _STEPS = 4, 60

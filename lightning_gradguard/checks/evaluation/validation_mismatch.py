@@ -38,6 +38,14 @@ class _Difference(NamedTuple):
     validation: tuple[float, float]
     extreme: bool
 
+    @property
+    def note(self) -> str:
+        (mean, spread), (own_mean, own_spread) = self.training, self.validation
+        # The mean of a constant would be a sample's own value.
+        own = f"{own_mean:.2g} and {own_spread:.2g}" if own_spread > 1e-4 * abs(own_mean) else "and it is constant"
+        numbers = f"{mean:.2g} and {spread:.2g} in training, {own} in validation"
+        return f"the mean and spread of channel {self.channel} are {numbers}"
+
 
 class ValidationMismatch(Rule):
     """At the first layer, a channel has another mean or spread in validation than in training, and validation is worse.
@@ -94,16 +102,12 @@ class ValidationMismatch(Rule):
         if worse is None and not found.extreme:
             self.doubt = "validation inputs differ, and nothing that it logs can be compared with training"
             yield Undecided(self.doubt)
-        elif worse != "" and (worse or found.extreme):
-            (mean, spread), (own_mean, own_spread) = found.training, found.validation
-            # The mean of a constant would be a sample's own value.
-            own = f"{own_mean:.2g} and {own_spread:.2g}" if own_spread > 1e-4 * abs(own_mean) else "it is constant"
-            numbers = f"{mean:.2g} and {spread:.2g} in training, {'and ' * own[0].isalpha()}{own} in validation"
+        elif worse != "":
             yield self.warning(
                 "{subjects} is fed other values in validation than in training",
                 [inputs.layer],
                 notes=[
-                    f"the mean and spread of channel {found.channel} are {numbers}",
+                    found.note,
                     *[f"{found.share:.0%} of the channels differ"] * (inputs.training.shape[2] > 1),
                     *filter(None, [worse]),
                 ],
@@ -123,14 +127,13 @@ class ValidationMismatch(Rule):
         level, logged = fmean(self.recent), self.scores.logged
         for name, value in logged.items():
             if _LOSS.fullmatch(name):
-                return f"`{name}` is {value:.3g}, and the training loss {level:.3g}" * (
-                    value > level + 0.3 * abs(level)
-                )
+                worse = value > level + 0.3 * abs(level)
+                return f"`{name}` is {value:.3g}, and the training loss {level:.3g}" if worse else ""
         for name, value in logged.items():
             if _ACCURACY.search(name) and self.is_cross_entropy and 0 <= value <= 100:
                 # The geometric mean of the right class's probability is seldom above the accuracy.
                 worse = (value if value <= 1 else value / 100) < math.exp(-level) - 0.1
-                return f"`{name}` is {value:.3g}, though the training loss is only {level:.3g}" * worse
+                return f"`{name}` is {value:.3g}, though the training loss is only {level:.3g}" if worse else ""
         return None
 
 
@@ -143,22 +146,20 @@ def _difference(training: Floats, validation: Floats) -> _Difference | None:
     (mean, spread), (own_mean, own_spread) = _pooled(training), _pooled(validation)
     # A channel that is nearly always the same, such as a corner pixel or a rare flag, has no spread to go by.
     floor = max(np.median(spread) / 4, 1e-12)
-    unit, error = (
-        np.maximum(spread, floor),
-        training[:, 0].std(axis=0) * math.sqrt(1 / len(training) + 1 / len(validation)),
-    )
+    unit = np.maximum(spread, floor)
+    error = training[:, 0].std(axis=0) * math.sqrt(1 / len(training) + 1 / len(validation))
     shift = np.abs(own_mean - mean) / unit * (np.abs(own_mean - mean) > _STANDARD_ERRORS * error)
     steady = np.sqrt(training[:, 1]).min(axis=0) > spread / 2
     ratio = np.where(steady, np.maximum(own_spread, floor / 100) / unit, 1)
     ratio = np.where(spread > floor, np.maximum(ratio, 1 / ratio), np.maximum(ratio, 1))
     excess = np.maximum(shift / _SHIFT, ratio / _RATIO)
-    at_most, share = int(excess.argmax()), float(np.mean(excess > 1))
-    extreme = bool(shift[at_most] > _EXTREME_SHIFT or ratio[at_most] > _EXTREME_RATIO)
+    channel, share = int(excess.argmax()), float(np.mean(excess > 1))
+    extreme = bool(shift[channel] > _EXTREME_SHIFT or ratio[channel] > _EXTREME_RATIO)
     # Among many channels, one may stand out by chance.
-    if not share or (share < _MANY and shift[at_most] <= 2 * _SHIFT):
+    if not share or (share < _MANY and shift[channel] <= 2 * _SHIFT):
         return None
     return _Difference(
-        at_most, share, (mean[at_most], spread[at_most]), (own_mean[at_most], own_spread[at_most]), extreme
+        channel, share, (mean[channel], spread[channel]), (own_mean[channel], own_spread[channel]), extreme
     )
 
 

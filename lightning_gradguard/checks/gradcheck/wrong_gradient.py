@@ -64,7 +64,8 @@ class WrongGradient(Rule):
                 self.unjudged[subject] = f"`{subject}` was not judged: {probe.result.reason}"
             if verdict == "failed":
                 self.culprits[subject] = probe.culprit
-                self.functions.update({subject: probe.judgement.function} if probe.judgement.function else {})
+                if probe.judgement.function:
+                    self.functions[subject] = probe.judgement.function
                 yield self._symptom(probe, certain=batch.named or not probe.judgement.guess)
             elif verdict == "passed" or probe.judgement.approximate:
                 self.culprits.pop(subject, None)

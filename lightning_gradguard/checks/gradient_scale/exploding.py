@@ -97,10 +97,8 @@ class Exploding(Rule):
         subjects = parameters.select(norms >= norms.max() / 100)
         if total > _GROWTH * max(1.0, usual):
             place = Lines(model, optimizers).first_optimizer("its steps may be too large")
-            notes, hint = (
-                [f"it was about {usual:.2g} at the start"],
-                "lower the learning rate, or set `gradient_clip_val`",
-            )
+            notes = [f"it was about {usual:.2g} at the start"]
+            hint = "lower the learning rate, or set `gradient_clip_val`"
             yield self.warning(message, subjects, notes=notes, hint=hint, **place)
             return
         # A loss that is a sum over many elements has a large gradient, and Adam does not mind: it takes a second sign.

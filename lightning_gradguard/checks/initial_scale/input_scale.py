@@ -19,6 +19,7 @@ from lightning_gradguard.signals import Symptom
 
 LARGE_INPUT = 8
 _SATURATING, _HUGE = 5, 25
+# The first loss over chance. A trained model that meets a new task is confident and wrong too, but less so.
 _HIGH, _HIGH_SQUARED = 4, 30
 _COLUMN_RATIO = 100
 _TINY = 0.03
@@ -60,11 +61,11 @@ class InputScale(LookRule):
     def judge(self, looks: LayerLooks, traces: Traces, losses: Losses, optimizers: Optimizers) -> Iterator[Verdict]:  # type: ignore[override]
         self.plain_descent = all(optimizer.name == "SGD" for optimizer in optimizers)
         for look in looks.fresh:
-            for chance in (start.chance for start in look.of(Start)):
-                self.first_loss = chance.lowest * (chance.lowest >= (_HIGH_SQUARED if chance.squared else _HIGH))
+            for start in look.of(Start):
+                self.first_loss = start.chance.lowest if has_high_loss(start) else 0.0
             self.tiny = look if any(map(_is_tiny, look.of(FirstLayer))) else None
         at_chance = losses.over_chance is not None and losses.over_chance.lowest >= _AT_CHANCE
-        self.windows_at_chance += at_chance or -bool(self.windows_at_chance)
+        self.windows_at_chance = max(0, self.windows_at_chance + (1 if at_chance else -1))
         if self.tiny is not None and self.windows_at_chance >= _SLOW_WINDOWS and not self.faults:
             looks = replace(looks, fresh=[self.tiny])
         return self.follow(looks, traces)
@@ -107,6 +108,10 @@ class InputScale(LookRule):
                 "all samples look alike to it, and the loss stays at chance",
             )
         return None
+
+
+def has_high_loss(start: Start) -> bool:
+    return start.chance.lowest >= (_HIGH_SQUARED if start.chance.squared else _HIGH)
 
 
 def _is_tiny(layer: FirstLayer) -> bool:

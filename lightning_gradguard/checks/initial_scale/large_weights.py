@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import zip_longest
 
-from lightning_gradguard.checks.initial_scale.input_scale import LARGE_INPUT
+from lightning_gradguard.checks.initial_scale.input_scale import LARGE_INPUT, has_high_loss
 from lightning_gradguard.engine.rule import Rule, Verdict, unsaved
 from lightning_gradguard.evidence.looks.layers import Gain, Start
 from lightning_gradguard.evidence.looks.look import LayerLooks
@@ -14,8 +14,6 @@ from lightning_gradguard.signals import Symptom
 from lightning_gradguard.source.initialisers import RANDOM, initialiser_of
 
 _GAIN = 3.5
-# The first loss over chance. A trained model that meets a new task is confident and wrong too, but less so.
-_HIGH, _HIGH_SQUARED = 4, 30
 
 
 class LargeWeights(Rule):
@@ -34,7 +32,7 @@ class LargeWeights(Rule):
 
     def _judge(self, start: Start, model: Model) -> Iterator[Symptom]:
         layers, chance = start.layers, start.chance
-        if not layers or chance.lowest < (_HIGH_SQUARED if chance.squared else _HIGH) or layers[0].size > LARGE_INPUT:
+        if not layers or not has_high_loss(start) or layers[0].size > LARGE_INPUT:
             return
         large = [layer for layer, after in zip_longest(layers, layers[1:]) if _amplifies(layer, after)]
         # A large error may also come from large targets.

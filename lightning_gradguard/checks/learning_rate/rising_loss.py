@@ -73,7 +73,8 @@ class RisingLoss(LookRule):
                     **lines.rate(optimizer),
                 )
                 return
-        self.cosines += [updates.uphill] * (abs(updates.uphill) > _CLEARLY)
+        if abs(updates.uphill) > _CLEARLY and len(self.cosines) < _FEWEST_UPDATES:
+            self.cosines.append(updates.uphill)
         # The direction shows a window after the first looks.
         self.unjudged = [*self.unjudged, *_agreeing(looks.fresh)][-4:]
         self.competing |= compete(optimizers)
@@ -88,27 +89,21 @@ class RisingLoss(LookRule):
 
     @property
     def _climbs(self) -> bool:
-        return fmean(self.cosines[:_FEWEST_UPDATES]) > 0
+        return fmean(self.cosines) > 0
 
     @override
     def symptoms(self, look: Look) -> Iterator[Symptom]:
-        if len({cosine > 0 for cosine in self.cosines[:_FEWEST_UPDATES]}) > 1:
+        if len({cosine > 0 for cosine in self.cosines}) > 1:
             return
         for signs in (each for each in look.of(Signs) if each.lower_is_better == self._climbs):
             if self._climbs:
-                note, hint = "the weights move along the gradient, not against it", self.climber["hint"]
-                place = {key: value for key, value in self.climber.items() if key != "hint"}
+                note, blamed = "the weights move along the gradient, not against it", self.climber
             else:
                 note = f"the optimizer lowers the loss, which is lowest where the {signs.measure} is worst"
                 hint = "remove the minus sign" if signs.is_error else "return its negative, or 1 minus it"
-                place = at(signs.stack, "this enters the loss with the wrong sign")
-            yield self.warning(
-                f"each update {'raises' if signs.is_error else 'lowers'} the {signs.measure}",
-                notes=[note],
-                hint=hint,
-                explains=_EFFECTS,
-                **place,
-            )
+                blamed = {**at(signs.stack, "this enters the loss with the wrong sign"), "hint": hint}
+            message = f"each update {'raises' if signs.is_error else 'lowers'} the {signs.measure}"
+            yield self.warning(message, notes=[note], explains=_EFFECTS, **blamed)
 
 
 def _agreeing(looks: Sequence[Look]) -> Iterator[Look]:

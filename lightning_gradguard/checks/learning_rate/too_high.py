@@ -58,13 +58,11 @@ class TooHigh(ProgressRule):
         if instead is not None or worst.ratio < _LARGE or optimizers.step - worst.step < _TO_RECOVER:
             return
         start, level = history.first[0], fmean(history.recent[-_RECENT:])
-        best, recovering = (
-            min(start, history.lowest),
-            level < 0.7 * fmean(history.recent[-2 * _RECENT : -_RECENT]) < start,
-        )
+        best = min(start, history.lowest)
+        recovering = level < 0.7 * fmean(history.recent[-2 * _RECENT : -_RECENT]) < start
         spiked = worst.loss > _SPIKE * max(start, level)
         lost = level > start or (best < 0.7 * start and level > max((best + start) / 2, _SPIKE * best))
-        harmed = self.at_chance or (spiked and lost) if worst.ratio >= _VIOLENT else self.at_chance and spiked
+        harmed = (self.at_chance or (spiked and lost)) if worst.ratio >= _VIOLENT else (self.at_chance and spiked)
         if not (harmed or self.chances or history.keeps_progress(level, either_way=False)):
             yield Undecided("the updates are large, and the loss cannot be compared with a constant guess")
         if best <= 0 or recovering or not harmed:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -73,7 +74,7 @@ def account_of(birth: Birth | None, bad: Sequence[str] = (), lines: Lines | None
     place = at(value.site.stack, f"the derivative of `{value.name}` is not finite here")
     if birth.backward is not None:
         place = {"location": locate_function(birth.backward), "label": f"this gives {kind} from a finite gradient"}
-    if value.largest != value.largest:
+    if math.isnan(value.largest or 0):
         notes.append("its result has NaNs too; `where` or a mask keeps them out of the loss, but not of the gradient")
         hint = "make the input safe before the operation, not the output after it"
     hint = hint or "keep its input away from the point where the slope is infinite"
@@ -81,7 +82,7 @@ def account_of(birth: Birth | None, bad: Sequence[str] = (), lines: Lines | None
 
 
 def divergence(account: Account, growth: float, lines: Lines) -> Account:
-    """The operation that overflowed first is only the messenger."""
+    """The operation that overflowed first is not at fault, so it is only a note."""
     notes = [f"the gradient norm had grown by a factor of {growth:.0e}"]
     if account.place.get("location"):
         notes.append(f"the first operation to fail is at {account.place['location']}")

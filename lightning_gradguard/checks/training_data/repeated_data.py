@@ -74,9 +74,11 @@ class RepeatedData(Rule):
             last, self.last = self.last, each
             if not each.digest:
                 continue
-            self.distinct |= {each.digest} if len(self.distinct) < _FEWEST else set()
+            if len(self.distinct) < _FEWEST:
+                self.distinct.add(each.digest)
             self.rows.cases.append(each.same_rows)
-            self.ranks.cases.extend([] if others is None else [others > 0])
+            if others is not None:
+                self.ranks.cases.append(others > 0)
             # Workers take turns, so each but the first of a round would repeat the one before it.
             if last is not None and loader.workers > 1 and each.index == last.index + 1 and each.index % loader.workers:
                 self.workers.cases.append(each.digest == last.digest)

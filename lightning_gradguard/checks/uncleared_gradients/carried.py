@@ -41,7 +41,8 @@ class CarriedOver(Rule):
     def judge(self, passes: Passes, model: Model) -> Iterator[Verdict]:
         for event in passes.events:
             if event is None:
-                self.chains, self.found, self.seen_since_gap = {}, self.found if self.seen_since_gap else None, False
+                self.found = self.found if self.seen_since_gap else None
+                self.chains, self.seen_since_gap = {}, False
             elif isinstance(event, Step):
                 self.chains = {name: chain for name, chain in self.chains.items() if name not in event.members}
             elif names := self._extend(event):
@@ -60,7 +61,8 @@ class CarriedOver(Rule):
                 # A moving average is also set by hand, but not by its gradient.
                 along = abs(change @ last.after) > _ALONG * np.linalg.norm(change) * np.linalg.norm(last.after)
                 chain.length = chain.length + 1 if along or backward.in_closure else 0
-            due += [name] * (chain.length >= (_IN_CLOSURE if backward.in_closure else self.patience))
+            if chain.length >= (_IN_CLOSURE if backward.in_closure else self.patience):
+                due.append(name)
         return due
 
     def _symptom(self, backward: Backward, names: list[str], model: Model) -> Symptom:

@@ -40,12 +40,8 @@ class ForeignPart(Rule):
     def judge(self, passes: Passes) -> Iterator[Verdict]:
         for event in passes.events:
             if event is None:
-                self.parts, self.latest, self.found, self.counts = (
-                    {},
-                    None,
-                    self.found if self.counts else None,
-                    Counter(),
-                )
+                self.found = self.found if self.counts else None
+                self.parts, self.latest, self.counts = {}, None, Counter()
             elif isinstance(event, Step):
                 self._step(event)
             else:

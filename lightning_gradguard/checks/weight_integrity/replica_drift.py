@@ -42,7 +42,8 @@ class ReplicaDrift(Rule):
 
     def judge(self, replicas: Replicas | None, optimizers: Optimizers, model: Model) -> Iterator[Verdict]:
         if replicas is None:
-            yield from [Undecided("the ranks' weights were not compared")] * model.replicated
+            if model.replicated:
+                yield Undecided("the ranks' weights were not compared")
             return
         if not replicas.apart:
             self.since, self.cause = None, {}
