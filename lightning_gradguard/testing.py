@@ -134,6 +134,7 @@ def _fit(module: Any, data: tuple[Any, ...], steps: int, guard: GradGuard | None
     # Schedules take their length from these; `max_steps` would count each of several optimizers.
     if module.automatic_optimization:
         settings["max_steps"] = steps
+    # An estimate for `setup`, which runs before `_count_epochs_first` can count.
     with suppress(TypeError, ZeroDivisionError):
         settings["max_epochs"] = math.ceil(steps * given.get("accumulate_grad_batches", 1) / len(data[0]))
     if "max_epochs" not in given:

@@ -49,7 +49,7 @@ class GradCheck(Check):
     """
 
     rules = rules_in(__name__)
-    second_order: bool | None = None
+    second_order: bool | None = None  # a check that 0.1.0 has pickled lacks it
 
     def __init__(
         self,
