@@ -17,10 +17,7 @@ from lightning_gradguard.source import search
 from lightning_gradguard.source.calls import calls_in
 from lightning_gradguard.source.frames import Stack, origin_of, user_frame
 from lightning_gradguard.source.locate import locate_frame, locate_function
-from lightning_gradguard.source.syntax import (
-    call_at,
-    called_name,
-)
+from lightning_gradguard.source.syntax import call_at, called_name
 from lightning_gradguard.tracing.cause import place
 from lightning_gradguard.tracing.origins import Origin
 from lightning_gradguard.tracing.record import Trace

@@ -11,11 +11,7 @@ from lightning_gradguard.findings import Location
 from lightning_gradguard.source.frames import Stack, origin_of, user_frame
 from lightning_gradguard.source.locate import locate_node
 from lightning_gradguard.source.search import assigned_value, methods_of
-from lightning_gradguard.source.syntax import (
-    called_name,
-    expression_at,
-    nodes_of,
-)
+from lightning_gradguard.source.syntax import called_name, expression_at, nodes_of
 
 
 def library_module(name: str, classes: Mapping[str, type]) -> str | None:

@@ -13,11 +13,7 @@ from lightning_gradguard.source.files import source_of
 from lightning_gradguard.source.frames import origin_of
 from lightning_gradguard.source.locate import locate_node
 from lightning_gradguard.source.search import methods_of
-from lightning_gradguard.source.syntax import (
-    Node,
-    called_name,
-    nodes_of,
-)
+from lightning_gradguard.source.syntax import Node, called_name, nodes_of
 
 _RATE = re.compile(r"\b(lr|learning_rate|step_size)\b")
 _FREEZES = re.compile(r"\.requires_grad = (?!True$)|\.requires_grad_\((?!(True)?\))|\.freeze\(\)")

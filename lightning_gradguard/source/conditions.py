@@ -10,10 +10,7 @@ from lightning_gradguard.source.calls import nodes_in
 from lightning_gradguard.source.frames import Frame, Stack
 from lightning_gradguard.source.locate import syntax_of
 from lightning_gradguard.source.search import functions_of
-from lightning_gradguard.source.syntax import (
-    expression_at,
-    nodes_of,
-)
+from lightning_gradguard.source.syntax import expression_at, nodes_of
 
 _STEPS = re.compile(r"(?<!sched)(?<!scheduler)(?<!sch)\.step\(")
 _COUNTER = re.compile("global_step|current_epoch")

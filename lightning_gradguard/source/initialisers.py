@@ -13,10 +13,7 @@ from lightning_gradguard.source.builders import builder_of
 from lightning_gradguard.source.frames import origin_of
 from lightning_gradguard.source.locate import locate_node
 from lightning_gradguard.source.search import definition_of, functions_of
-from lightning_gradguard.source.syntax import (
-    called_name,
-    nodes_of,
-)
+from lightning_gradguard.source.syntax import called_name, nodes_of
 
 CONSTANT = "constant_?|zeros?_?|ones_?|fill_|full|(zeros|ones|full)_like|repeat|expand"
 RANDOM = "(trunc_)?normal_?|uniform_?|randn?(_like)?|mul_|(xavier|kaiming|orthogonal).*"

@@ -10,9 +10,7 @@ from types import CodeType
 from lightning_gradguard.findings import Location
 from lightning_gradguard.source.calls import nodes_in
 from lightning_gradguard.source.locate import locate_node
-from lightning_gradguard.source.syntax import (
-    called_name,
-)
+from lightning_gradguard.source.syntax import called_name
 
 _ADDED_BY_LIGHTNING = re.compile(r"(_step|_epoch)?(/dataloader_idx_\d+)?$")
 _Variable = tuple[CodeType | None, str]

@@ -15,13 +15,7 @@ from typing import Any, NamedTuple
 from lightning_gradguard.source.frames import Frame
 from lightning_gradguard.source.locate import syntax_of
 from lightning_gradguard.source.search import methods_of
-from lightning_gradguard.source.syntax import (
-    call_at,
-    called_name,
-    enclosing,
-    expression_at,
-    nodes_of,
-)
+from lightning_gradguard.source.syntax import call_at, called_name, enclosing, expression_at, nodes_of
 
 _EVALUATION = re.compile(
     r"(?<![a-z])(val|valid(at\w+)?|test(ing)?|eval(uat\w+)?|dev_?(loader|set|data|dl)\w*|held_?out)(?![a-z])", re.I

@@ -14,11 +14,7 @@ from lightning_gradguard.findings import Location
 from lightning_gradguard.source.frames import Frame, Stack, origin_of
 from lightning_gradguard.source.locate import is_script, locate_node, syntax_of
 from lightning_gradguard.source.search import functions_of
-from lightning_gradguard.source.syntax import (
-    enclosing,
-    nodes_of,
-    statement_at,
-)
+from lightning_gradguard.source.syntax import enclosing, nodes_of, statement_at
 
 _EVALUATES = re.compile(r"no_grad|inference_mode|eval|valid|test|accura|predict|argmax", re.IGNORECASE)
 _RUNS_A_MODEL = re.compile(

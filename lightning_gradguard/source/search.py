@@ -13,11 +13,7 @@ from lightning_gradguard.common import names
 from lightning_gradguard.findings import Location
 from lightning_gradguard.source.frames import Frame, Stack, origin_of
 from lightning_gradguard.source.locate import code_of, locate_node, syntax_of
-from lightning_gradguard.source.syntax import (
-    enclosing,
-    nodes_of,
-    statement_at,
-)
+from lightning_gradguard.source.syntax import enclosing, nodes_of, statement_at
 
 _GRAD_MODE = re.compile(r"\b(no_grad|inference_mode|set_grad_enabled)\b")
 _REGISTERING = re.compile(r"(\w+\.)*(Parameter|ModuleList|ModuleDict|ParameterList|ParameterDict|Sequential)")

@@ -7,10 +7,7 @@ from collections.abc import Iterator, Set
 from functools import lru_cache
 
 from lightning_gradguard.source.frames import Frame, Stack
-from lightning_gradguard.source.syntax import (
-    expression_at,
-    nodes_of,
-)
+from lightning_gradguard.source.syntax import expression_at, nodes_of
 
 _RETURNED = "<returned>"
 _COLLECTING = frozenset({"append", "extend", "insert", "add", "update", "appendleft"})

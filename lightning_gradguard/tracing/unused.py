@@ -13,9 +13,7 @@ from lightning_gradguard.common import names
 from lightning_gradguard.source import search
 from lightning_gradguard.source.builders import builder_of, library_module
 from lightning_gradguard.source.frames import Stack, origin_of
-from lightning_gradguard.source.syntax import (
-    statement_at,
-)
+from lightning_gradguard.source.syntax import statement_at
 from lightning_gradguard.tracing.cause import Cause, place
 from lightning_gradguard.tracing.record import BATCH, Trace, Value, union
 
