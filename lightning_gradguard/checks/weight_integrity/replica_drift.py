@@ -42,7 +42,8 @@ class ReplicaDrift(Rule):
 
     def judge(self, replicas: Replicas | None, optimizers: Optimizers, model: Model) -> Iterator[Verdict]:
         if replicas is None:
-            yield from [Undecided("the ranks' weights were not compared")] * model.replicated
+            if model.replicated:
+                yield Undecided("the ranks' weights were not compared")
             return
         if not replicas.apart:
             self.since, self.cause = None, {}
@@ -66,7 +67,7 @@ class ReplicaDrift(Rule):
 
 
 def _cause(replicas: Replicas, optimizers: Optimizers, model: Model) -> dict[str, Any]:
-    rate = Lines(model, optimizers).rate(next(iter(optimizers), None))
+    rate = Lines(model, optimizers).first_rate()
     same_rate = "give all ranks the same rate; log what a scheduler monitors with `sync_dist=True`"
     if replicas.only_frozen:
         hint = "nothing, if only the first rank's copy is used, as for a moving average"
