@@ -21,6 +21,7 @@ from lightning_gradguard.tracing.custom_functions import all_functions
 
 # A round reads the graphs of its first batches, and then those of a size that is new, up to this many.
 _FIRST_BATCHES, _MAX_SIZES = 8, 20
+_MANY_NODES = 2000  # such a graph is slow to read, and two kinds of step seldom share its size
 # Steps of two kinds may have the same size. A prime falls on every phase of their cycle in turn.
 _SAMPLED_EVERY = 37
 _MAX_PASSES = 16  # of a batch; a Jacobian takes one for each row
@@ -106,7 +107,8 @@ class FunctionSurvey:
 
     def note_loss(self, loss: Tensor) -> None:
         size = internals.nodes_made() - self._made
-        is_due = self._batch - self._round < _FIRST_BATCHES or self._batch % _SAMPLED_EVERY == 0
+        first_batches = _FIRST_BATCHES if size < _MANY_NODES else 2
+        is_due = self._batch - self._round < first_batches or self._batch % _SAMPLED_EVERY == 0
         is_new = size not in self._sizes and len(self._sizes) < _MAX_SIZES
         if not (self._watched or is_due or is_new):
             return

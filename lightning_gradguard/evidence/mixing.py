@@ -23,6 +23,9 @@ from lightning_gradguard.probing.mixing.trials import fetched
 from lightning_gradguard.probing.sandbox import plain_autograd
 from lightning_gradguard.probing.watching import obstacle as why_calls_are_unseen
 
+# Copying so many takes seconds, which a run of a few steps should not pay.
+_MANY_MODULES = 2000
+
 
 @record
 class MixingSettings:
@@ -59,14 +62,19 @@ class MixingReader(RoundReader):
         self._counts: list[int] = []
         self._obstacle = ""
         self._impure: dict[str, str] = {}
+        self._has_begun = self._postponed = False
 
     def begin_round(self, turn: Turn) -> None:
-        self.watching = turn is not Turn.REDUCED
+        self.watching = turn is not Turn.REDUCED or self._postponed
+        unasked_first = not self._has_begun and self._options.every_n_steps is None
+        self._has_begun, self._postponed = True, unasked_first and len(modules_of(self._module)) > _MANY_MODULES
 
     def begin_batch(self, data: Any, cleanup: ExitStack) -> None:
         self._counts = self._sample_counts(data)
         self._obstacle = self._why_not_watchable() or why_calls_are_unseen()
         self._obstacle = self._obstacle or "the batch has no axis of several samples" * (not self._counts)
+        if self._postponed and not self._obstacle:
+            self._obstacle = f"a model of over {_MANY_MODULES} modules is first tried in its 101st batch"
         if not self._obstacle:
             modules = watchable(modules_of(self._module)).items()
             # Without a module that may not be copied, its parts are the outermost.

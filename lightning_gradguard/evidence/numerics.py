@@ -167,6 +167,8 @@ def _checksum(tensor: Tensor) -> Tensor:
 
 def _spread(values: Tensor, count: int) -> Tensor:
     size = values.numel()
+    if size <= count and values.ndim == 1:
+        return values
     # Widths are mostly even, so an odd stride visits every column.
     length, stride = (size, 1) if size <= count else (count, (size // count - 1) | 1)
     if values.is_contiguous():

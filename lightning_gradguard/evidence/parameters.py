@@ -17,6 +17,7 @@ from lightning_gradguard.common.names import clean
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
+HALVES = ("bfloat16", "float16")
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +45,11 @@ class Parameters:
     def sizes(self) -> NDArray[np.int64]:
         """The number of elements of each."""
         return np.array([math.prod(shape) for shape in self.shapes], dtype=np.int64)
+
+    @cached_property
+    def halves(self) -> Mask:
+        """Those in half precision."""
+        return np.array([dtype in HALVES for dtype in self.dtypes], dtype=bool)
 
     @cached_property
     def biases(self) -> Mask:

@@ -231,7 +231,9 @@ class Copier(DataCopier):
         twin = self._remember(module, object.__new__(self._class(type(module))))
         attributes = attributes_of(twin)
         for name, value in internals.state_without_hooks(attributes_of(module)).items():
-            if type(value) in _TABLES and not value and name in _OF_EVERY_MODULE:
+            if type(value) in _CONSTANTS:
+                attributes[name] = value
+            elif type(value) in _TABLES and not value and name in _OF_EVERY_MODULE:
                 attributes[name] = type(value)()
             elif name in _TRAINER_LINKS:
                 attributes[name] = None

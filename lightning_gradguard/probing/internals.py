@@ -7,6 +7,7 @@ import collections
 import inspect
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import lru_cache
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -250,9 +251,19 @@ def with_generator(
     return None
 
 
+@lru_cache(maxsize=1024)
+def has_tag(operator: Any, tag: torch.Tag) -> bool:
+    return tag in operator.tags
+
+
+@lru_cache(maxsize=1024)
+def writes(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
+
+
 def written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
     """The arguments that an operator changes in place."""
-    if operator._schema.is_mutable:
+    if writes(operator):
         for index, argument in enumerate(operator._schema.arguments):
             if argument.alias_info is not None and argument.alias_info.is_write:
                 yield args[index] if index < len(args) else kwargs.get(argument.name)

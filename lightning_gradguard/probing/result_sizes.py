@@ -34,7 +34,10 @@ def _most_elements(operator: Any, arguments: list[Any]) -> float:
     """A quick bound: all sizes, of tensors or given as numbers, multiplied."""
     values = [item for value in arguments for item in (value if type(value) is list else [value])]
     tensors = [value for value in values if isinstance(value, Tensor)]
-    if torch.Tag.pointwise in operator.tags and len({tensor.shape for tensor in tensors if tensor.ndim}) <= 1:
+    if (
+        internals.has_tag(operator, torch.Tag.pointwise)
+        and len({tensor.shape for tensor in tensors if tensor.ndim}) <= 1
+    ):
         return max((tensor.numel() for tensor in tensors), default=1)
     numbers = [abs(value) + 1.0 for value in values if type(value) in (int, float)]
     return math.prod(numbers) * math.prod(tensor.numel() + 1.0 for tensor in tensors)

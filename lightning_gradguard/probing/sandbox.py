@@ -24,6 +24,8 @@ from lightning_gradguard.tracing.eager import eager
 
 _COMMUNICATING_NAMESPACES = ("c10d", "_c10d", "_dtensor", "symm_mem")
 _CPU, _META = torch.device("cpu"), torch.device("meta")
+_NUMBERS = (bool, int, float)
+_DETACH, _NEW_TENSOR = torch.ops.aten.detach.default, torch.ops.aten.lift_fresh.default
 
 
 @contextmanager
@@ -107,16 +109,17 @@ class Supervisor(internals.ThreadMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         budget, kwargs = self._budget, kwargs or {}
-        if refusal := _communication(func):
+        if func.namespace != "aten" and (refusal := _communication(func)):
             budget.refuse(refusal)
         budget.check_time()
         budget.check_workspace(self._bytes_in_use)
-        if func is torch.ops.aten.detach.default and budget.confined and self._is_foreign(args[0]):
+        if func is _DETACH and budget.confined and self._is_foreign(args[0]):
             func = torch.ops.aten.clone.default  # or `.numpy()` would give a way to write to it
-        if func.is_view and func is not torch.ops.aten.lift_fresh.default:  # the latter is `torch.tensor`
+        if func.is_view and func is not _NEW_TENSOR:
             return func(*args, **kwargs)
-        args, kwargs = self._on_cpu(args), {name: self._on_cpu(value) for name, value in kwargs.items()}
-        written = list(operands_in(list(internals.written_by(func, args, kwargs))))
+        if kwargs or not all(type(each) in _NUMBERS or (isinstance(each, Tensor) and each.is_cpu) for each in args):
+            args, kwargs = self._on_cpu(args), {name: self._on_cpu(value) for name, value in kwargs.items()}
+        written = list(operands_in(list(internals.written_by(func, args, kwargs)))) if internals.writes(func) else []
         for tensor in filter(self._is_foreign, written):
             self._save(tensor.untyped_storage())
         keep = [id(tensor) for tensor in written]
@@ -132,7 +135,7 @@ class Supervisor(internals.ThreadMode):
         return result
 
     def _run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch.Tag.nondeterministic_seeded in operator.tags:
+        if internals.has_tag(operator, torch.Tag.nondeterministic_seeded):
             if (given := internals.with_generator(operator, args, kwargs, self._generator)) is None:
                 with self:  # it draws through other operators, which take one
                     return internals.run_past_modes(operator, args, kwargs)

@@ -5,7 +5,6 @@ Nothing is put on a module or a class, so there is nothing to pickle or compile,
 
 from __future__ import annotations
 
-import inspect
 import os
 import sys
 import threading
@@ -102,7 +101,8 @@ def on_return(frame: FrameType, callback: Callable[[Any], None]) -> None:
 
 
 def forward_code(module: nn.Module) -> CodeType | None:
-    return _code_of(vars(module).get("forward") or inspect.getattr_static(type(module), "forward"))
+    tables = map(vars, (module, *type(module).__mro__))
+    return _code_of(next((table["forward"] for table in tables if table.get("forward")), None))
 
 
 def _code_of(function: Any) -> CodeType | None:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.source.frames import Stack
 from lightning_gradguard.tracing.operations import DETACHES, RESHAPES
 from lightning_gradguard.tracing.record import Trace, Value, ancestors
@@ -34,7 +34,7 @@ _ON_PAIRS = (
 _CONVERTED = ("tensor", "as_tensor")
 
 
-@dataclass(frozen=True)
+@record
 class Table:
     """The shapes of the two operands, that of the result, and where it is made."""
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from statistics import fmean, median
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.source.frames import Stack
 from lightning_gradguard.tracing.operations import RESHAPES
 from lightning_gradguard.tracing.record import Fit, Trace, Value, ancestors, few_of_each_line
@@ -26,7 +26,7 @@ _LINEAR_LAYERS = frozenset({"linear", "conv1d", "conv2d", "conv3d"})
 _TO_PROBABILITIES = frozenset({"softmax", "log_softmax", "sigmoid"})
 
 
-@dataclass(frozen=True)
+@record
 class Standing:
     """How a model compares with one that ignores its input.
 

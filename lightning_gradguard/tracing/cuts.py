@@ -5,8 +5,9 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.findings import Location
 from lightning_gradguard.source.builders import arguments_given, builder_of
 from lightning_gradguard.source.calls import calls_in
@@ -50,7 +51,7 @@ _BY_NAME = {
 }
 
 
-@dataclass(frozen=True)
+@record
 class Cut:
     """An operation whose input reaches some parameters through autograd while its output does not.
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import heapq
 import math
 import re
-from dataclasses import dataclass
 from typing import Literal
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.tracing.record import BATCH, Node, Pass
 from lightning_gradguard.tracing.terms import Terms
 
@@ -24,7 +24,7 @@ JOINS = re.compile("^(Cat|Stack|CopySlices|IndexPut)")
 _VIEWS = re.compile("^(View|Reshape|UnsafeView|Clone|ToCopy|Permute|Transpose|Squeeze|Unsqueeze|Cat|Stack|CopySlices)")
 
 
-@dataclass(frozen=True)
+@record
 class Drop:
     """A place where the gradient shrinks by ``factor``."""
 

@@ -36,7 +36,7 @@ def is_readable(tensor: Tensor) -> bool:
         or tensor.is_meta
         or tensor.is_nested
         or tensor.layout not in (torch.strided, torch.sparse_coo)
-        or torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+        or (type(tensor) is not Tensor and torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python))
         or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
         # FSDP frees the memory of a gathered weight, and keeps the tensor.
         or (tensor.layout == torch.strided and tensor.numel() > 0 and not tensor.untyped_storage().nbytes())

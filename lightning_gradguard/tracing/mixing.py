@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.source.frames import Stack
 from lightning_gradguard.tracing.mixing_axis import ATTENTION, PRODUCTS, RECURRENT, Axis, Kind, Step, follow
 from lightning_gradguard.tracing.record import BATCH, Trace, Value, ancestors
@@ -27,7 +27,7 @@ _BATCH_FIRST = 8  # its position among a recurrent function's arguments
 _FIRST_ONLY = ("setitem", "index_", "scatter", "masked_scatter", "masked_select", "put", "take", *RECURRENT)
 
 
-@dataclass(frozen=True)
+@record
 class Leak:
     """Where samples meet.
 

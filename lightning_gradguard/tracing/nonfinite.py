@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Literal
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.tracing.record import BATCH, Node, Pass, Trace, Value, ancestors
 
 _FILLING = ("masked_fill", "full", "new_full", "where", "fill", "setitem", "tensor", "pad", "index_put", "scatter")
@@ -13,7 +13,7 @@ _LOOK_BACK = 4
 _NEARLY_OVERFLOWED = 1e30
 
 
-@dataclass(frozen=True)
+@record
 class Birth:
     """The origin of a non-finite value.
 

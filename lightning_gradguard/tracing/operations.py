@@ -66,6 +66,9 @@ def is_flat(value: Value) -> bool:
 
 def tensors_of_batch(data: Any) -> list[Tensor]:
     """Those that Lightning itself would move to the device."""
+    items = data.values() if type(data) is dict else data if type(data) in (list, tuple) else [data]
+    if all(type(item) is Tensor for item in items):  # as most are
+        return list(items)
     tensors: list[Tensor] = []
     apply_to_collection(data, Tensor, tensors.append, allow_frozen=True)
     return tensors

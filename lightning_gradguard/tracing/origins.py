@@ -7,7 +7,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.source.arguments import numbers_of
 from lightning_gradguard.source.frames import Stack, current_stack, is_forwarding, origin_of
 from lightning_gradguard.tracing.forwarding import call_from
@@ -23,7 +23,7 @@ from lightning_gradguard.tracing.patches import wrapped
 _thread = threading.local()
 
 
-@dataclass(frozen=True)
+@record
 class Origin:
     """The call that built something.
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
+from lightning_gradguard.common.records import record
 from lightning_gradguard.tracing.operations import RESHAPES
 from lightning_gradguard.tracing.record import BATCH, Node, Trace, Value, union
 from lightning_gradguard.tracing.terms import Terms
 
 
-@dataclass(frozen=True)
+@record
 class Shrinkage:
     """The kind of operation that costs a gradient most of its size.
 

@@ -38,12 +38,16 @@ class MixingInTrace(SignRule):
     code = "batch-mixing"
     suspected = "mixing"
     samples: Sequence[int] = unsaved(tuple)
+    last_digest: int | None = unsaved(lambda: None)
+    last_sign: Hashable = unsaved(frozenset)
 
     @override
     def sign(self, graph: LossGraph, gradients: Gradients, optimizers: Optimizers) -> Hashable:
-        if sign := mixing_sign(graph):
+        if graph.digest != self.last_digest:
+            self.last_digest, self.last_sign = graph.digest, mixing_sign(graph)
+        if self.last_sign:
             self.samples = graph.samples
-        return sign
+        return self.last_sign
 
     @override
     def explain(self, trace: Trace, gradients: Gradients) -> Iterator[Symptom]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import field
+from statistics import median
 
 import numpy as np
 
@@ -82,7 +83,7 @@ class StuckLoss(Rule):
             return
         ratios = np.zeros(0) if updates is None else updates.ratios[updates.applied > 0]
         if len(ratios) and np.isfinite(ratios).all():
-            self.update_ratios = [*self.update_ratios[1 - _REMEMBERED_UPDATES :], float(np.median(ratios))]
+            self.update_ratios = [*self.update_ratios[1 - _REMEMBERED_UPDATES :], median(ratios.tolist())]
         yield from self._compare_with_chance(losses, traces, optimizers)
         moving = updates is not None and bool(updates.moved.any()) and warming_up(optimizers)
         constant = None if moving else self._constant(losses)

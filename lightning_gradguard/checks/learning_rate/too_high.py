@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, median
 
 import numpy as np
 
@@ -83,7 +83,7 @@ class TooHigh(ProgressRule):
     def _note_update(self, losses: Losses, updates: Updates, optimizers: Optimizers) -> None:
         ratios, rate, worst = matrix_ratios(updates, optimizers), highest_rate(optimizers), self.worst
         # A weight that starts at zero changes by all of its size.
-        measured = float(np.median(ratios[ratios != 1])) if (ratios != 1).any() else 0.0
+        measured = median(ratios[ratios != 1].tolist() or [0.0])
         # One step in a window is measured, and may miss a leap of the rate.
         ratio = max(measured, min(1.0, self.leverage * rate))
         if len(ratios):

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-
-import numpy as np
+from statistics import median
 
 from lightning_gradguard.checks.learning_rate.progress import ProgressRule, highest_rate, matrix_ratios
 from lightning_gradguard.checks.lines import Lines
@@ -35,7 +34,7 @@ class TooLow(ProgressRule):
     def judge(self, losses: Losses, updates: Updates, optimizers: Optimizers, model: Model) -> Iterator[Verdict]:
         if len(ratios := matrix_ratios(updates, optimizers)):
             self.paces = [*self.paces[1 - _WINDOWS :], float(ratios.max())]
-            self.usual_pace = float(np.median(ratios))
+            self.usual_pace = median(ratios.tolist())
             self.has_moved |= bool(ratios.min() > _USUAL)
         if (instead := self.note_losses(losses, optimizers)) is not None:
             yield from instead

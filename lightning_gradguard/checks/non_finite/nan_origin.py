@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from lightning_gradguard.checks.lines import Lines, Place, at
 from lightning_gradguard.common import names
+from lightning_gradguard.common.records import record
 from lightning_gradguard.findings import Severity
 from lightning_gradguard.signals import Symptom
 from lightning_gradguard.source.locate import locate_function
@@ -31,7 +32,7 @@ _HINTS = (
 )
 
 
-@dataclass(frozen=True)
+@record
 class Account:
     """What was born where. ``what`` can be the subject of a sentence."""
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from lightning_gradguard.checks.lines import Lines, Place, at, scheduler_name
 from lightning_gradguard.checks.rates import decayed_as_planned
-from lightning_gradguard.checks.stale_weights.stillness import HALVES, Stillness
+from lightning_gradguard.checks.stale_weights.stillness import Stillness
 from lightning_gradguard.evidence.gradients import Gradients
 from lightning_gradguard.evidence.model import Model
 from lightning_gradguard.evidence.numerics import NO_GRADIENT
 from lightning_gradguard.evidence.optimizers import Optimizers, OptimizerState, Rate
-from lightning_gradguard.evidence.parameters import Mask
+from lightning_gradguard.evidence.parameters import HALVES, Mask
 from lightning_gradguard.evidence.updates import Updates
 from lightning_gradguard.findings import Severity
 from lightning_gradguard.signals import Symptom

@@ -17,7 +17,6 @@ _NOTHING = 1e-10
 _COARSE_SHARE = 0.15
 # A million such steps change a weight by a tenth.
 _CREEPING = 1e-7
-HALVES = ("bfloat16", "float16")
 
 
 class Stillness(Rule):
@@ -64,7 +63,7 @@ class Stillness(Rule):
         self.replacements = (self.replacements + 1) * (updates.replaced & parameters.registered)
         self._count_erased(gradients, updates, optimizers, fed)
         # In half precision, elements near zero keep moving while all the others round back.
-        half = np.isin(parameters.dtypes, HALVES)
+        half = parameters.halves
         self.fine |= np.where(half, updates.moved_share > _COARSE_SHARE, updates.ratios > _CREEPING)
         self.coarse *= ~self.fine
         suspects = (
@@ -80,8 +79,8 @@ class Stillness(Rule):
 
     def _fed(self, gradients: Gradients, model: Model) -> Mask:
         """Where a parameter got a gradient. Nothing clears one that no optimizer holds, so there it must be new."""
-        norms = np.nan_to_num(gradients.norms, nan=np.inf, posinf=np.inf)
-        changed = norms != np.vstack([self.last_norm, norms[:-1]])
+        norms = np.fmin(gradients.norms, np.inf)  # NaN would never equal itself
+        changed = norms != np.concatenate([self.last_norm[None], norms[:-1]])
         self.last_norm = norms[-1]
         fed: Mask = (norms > 0) & (gradients.held | changed | ~changed.any(axis=1, keepdims=True))
         if model.drops_non_finite_updates and gradients.loss_scale is None:

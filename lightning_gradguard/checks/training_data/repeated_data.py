@@ -84,8 +84,7 @@ class RepeatedData(Rule):
                 self.workers.cases.append(each.digest == last.digest)
         varies = len(self.distinct) >= _FEWEST
         # One sample over and over, in one of torch's own data sets, is what the data is.
-        own_code = any(methods_of(loader.dataset))
-        if self.rows and (varies or own_code) and not loader.repeats_on_purpose:
+        if self.rows and (varies or any(methods_of(loader.dataset))) and not loader.repeats_on_purpose:
             yield self.warning(
                 "all the rows of each batch are the same",
                 cause="rows",
