@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from lightning_gradguard.evidence.model import Model
 from lightning_gradguard.evidence.optimizers import Optimizers, OptimizerState, Rate
+from lightning_gradguard.source.conditions import accumulates
 
 _AFTER_WARM_UP = 40
 _AFTER_JUMP = 120
 _SHORTEST_SCHEDULE = 50
+
+_ENOUGH_UPDATES = 60
 
 
 def warming_up(optimizers: Optimizers) -> bool:
@@ -45,3 +49,13 @@ def decayed_as_planned(rate: Rate, planned_steps: int | None) -> bool:
         return False
     before, last, now = rate.recent
     return last <= 3 * (before - last) or last < rate.peak / 100 or now > last / 1000
+
+
+def too_few_updates(optimizers: Optimizers, model: Model) -> str:
+    """Why the loss has had no time to fall, if so. Where the user's code accumulates, a step is only a batch."""
+    updates = optimizers.updates
+    if not model.manual or not len(optimizers) or updates >= _ENOUGH_UPDATES or 2 * updates > optimizers.step:
+        return ""
+    if not updates and not accumulates(model.training):
+        return ""
+    return f"the weights have been updated only {updates} time{'s' * (updates != 1)} in {optimizers.step + 1} batches"

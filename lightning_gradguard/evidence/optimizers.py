@@ -75,6 +75,7 @@ class OptimizerState:
         groups: The indices of each group's parameters, and the group's rate.
         strangers: How many tensors it holds that are not in the model.
         last_step: When it last stepped, if ever.
+        step_before: When it had stepped before that batch, if ever.
         origin: Where it was built, if that was seen.
         scheduler_origin: Where its scheduler was.
         stepped_at: Where it was stepped, if the user's code does that.
@@ -96,6 +97,7 @@ class OptimizerState:
     groups: Sequence[tuple[Sequence[int], Rate]]
     strangers: int
     last_step: int | None
+    step_before: int | None = None
     origin: Origin = field(default_factory=Origin)
     scheduler_origin: Origin = field(default_factory=Origin)
     stepped_at: Stack = ()
@@ -118,12 +120,14 @@ class Optimizers:
     Attributes:
         step: The last step of the window.
         passes: The most backward passes that one of its batches had.
+        updates: In how many batches of the run any of them has been seen to step.
     """
 
     step: int
     parameters: Parameters
     states: Sequence[OptimizerState]
     passes: int = 1
+    updates: float = math.inf
 
     def __iter__(self) -> Iterator[OptimizerState]:
         return iter(self.states)
@@ -148,6 +152,7 @@ class _History:
     after_pass: int = 0
     before_pass: bool = False
     last_step: int | None = None
+    step_before: int | None = None
     rates: list[Rate] = field(default_factory=list)
     used: list[float] = field(default_factory=list)
     used_rates: dict[int, list[float]] = field(default_factory=dict)
@@ -166,7 +171,8 @@ class OptimizerReader:
 
     def __init__(self, origins: Origins) -> None:
         self.managed: Sequence[Optimizer] = ()
-        self.passes = 0
+        self.passes = self._updates = 0
+        self._last_step = -1
         self._steps_in_hooks = False
         self.lasting: WeakKeyDictionary[Optimizer, _History] = WeakKeyDictionary()
         self._origins = origins
@@ -175,7 +181,10 @@ class OptimizerReader:
     def stepped(self, optimizer: Optimizer, step: int, passes: int, inspected: bool) -> None:
         """The stack, and a rate that is a tensor, cost too much to read unless the step is ``inspected``."""
         history = self._history(optimizer, stepping=True)
-        history.last_step, history.before_pass = step, not passes
+        self._updates, self._last_step = self._updates + (step != self._last_step), step
+        if step != history.last_step:
+            history.step_before, history.last_step = history.last_step, step
+        history.before_pass = not passes
         if inspected:
             history.stepped_at, history.after_pass = current_stack(), passes
         given = [group.get("lr") for group in optimizer.param_groups]
@@ -192,7 +201,7 @@ class OptimizerReader:
         optimizers = dict.fromkeys([*self.managed, *self._histories])
         states = [self._state(optimizer, step, table, schedulers) for optimizer in optimizers]
         passes, self.passes, self.lasting = self.passes, 0, self._histories.copy()
-        return Optimizers(step, table.parameters, states, passes)
+        return Optimizers(step, table.parameters, states, passes, self._updates)
 
     def awaiting_hooks(self, table: ParameterTable) -> Mask:
         """The parameters whose optimizer steps in a gradient hook. Until that has run, the optimizer is unknown."""
@@ -229,6 +238,7 @@ class OptimizerReader:
             groups=list(zip(groups, history.rates, strict=False)),
             strangers=len(tensors_of(optimizer)) - sum(map(len, groups)),
             last_step=history.last_step,
+            step_before=history.step_before,
             origin=self._origins.of(optimizer),
             scheduler_origin=self._origins.of(scheduler) if own else Origin(),
             stepped_at=history.stepped_at,

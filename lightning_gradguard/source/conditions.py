@@ -8,11 +8,11 @@ from types import CodeType
 
 from lightning_gradguard.source.calls import nodes_in
 from lightning_gradguard.source.frames import Frame, Stack
-from lightning_gradguard.source.locate import syntax_of
 from lightning_gradguard.source.search import functions_of
 from lightning_gradguard.source.syntax import expression_at, nodes_of
 
 _STEPS = re.compile(r"(?<!sched)(?<!scheduler)(?<!sch)\.step\(")
+_ACCUMULATION = re.compile("%|accum|micro", re.I)
 _COUNTER = re.compile("global_step|current_epoch")
 _CLOCK = re.compile(r"(?<![a-z])(epoch|step|it|iter|iteration|(n|num)_(steps|iters|updates))(?![a-z])")
 
@@ -50,6 +50,19 @@ def steps_in_phases(kind: type) -> bool:
     )
 
 
+def accumulates(kind: type) -> bool:
+    """Whether a method steps an optimizer only on every so many batches, or after a loop over micro-batches."""
+    now_and_then = (branch for _, branch in nodes_in(kind, ast.If) if _ACCUMULATION.search(ast.unparse(branch.test)))
+    if any(_STEPS.search(ast.unparse(branch)) for branch in now_and_then):
+        return True
+    return any(
+        _ACCUMULATION.search(ast.unparse(loop.target) + ast.unparse(loop.iter))
+        and "backward(" in ast.unparse(loop)
+        and _steps_after(code, loop)
+        for code, loop in nodes_in(kind, ast.For)
+    )
+
+
 def scheduler_steps_in(kind: type) -> list[bool]:
     """For each function outside the set-up that may step a scheduler, whether it tests the epoch or the step."""
     codes = (code for code in functions_of(kind) if not code.co_name.startswith("configure_"))
@@ -72,8 +85,12 @@ def _may_advance(attribute: str) -> bool:
 
 
 def _skips_a_step(code: CodeType, branch: ast.If) -> bool:
-    later = [each for each in getattr(syntax_of(code), "body", ()) if each.lineno > branch.lineno]
-    return isinstance(branch.body[-1], ast.Return) and any(_STEPS.search(ast.unparse(each)) for each in later)
+    return isinstance(branch.body[-1], ast.Return) and _steps_after(code, branch)
+
+
+def _steps_after(code: CodeType, statement: ast.stmt) -> bool:
+    later = (call for call in nodes_of(code, ast.Call) if call.lineno > (statement.end_lineno or 0))
+    return any(_STEPS.search(ast.unparse(call)) for call in later)
 
 
 def _ends_with_time(branch: ast.If, line: int) -> bool:

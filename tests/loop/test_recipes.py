@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import random
 from contextlib import nullcontext
 
@@ -228,3 +229,52 @@ def test_a_cut_gets_its_line(loop):
     trained(loop, guard := GradGuard(), cut=True)
     finding = only(alerts(guard))
     assert (finding.code, finding.subjects, finding.location.line) == ("no-gradient", ENCODER, marked_line(Net))
+
+
+def every_so_many(optimizer, loss, count):
+    for index in range(1, 2 * count + 1):
+        (loss() / count).backward()
+        if index % count == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def inner_loop(optimizer, loss, count):
+    for _ in range(320 // count):
+        for _micro_step in range(count):
+            (loss() / count).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def step_after_the_loop(optimizer, loss, count):
+    for _ in range(count):
+        loss().backward()
+    optimizer.step()
+
+
+def accumulated(loop, count):
+    def train(model):
+        data = itertools.cycle(classification())
+
+        def loss():
+            x, y = next(data)
+            return F.cross_entropy(model(x), y)
+
+        loop(torch.optim.Adam(model.parameters(), 1e-5), loss, count)
+
+    trained(train, guard := GradGuard())
+    return guard
+
+
+@pytest.mark.parametrize(
+    ("loop", "count"), [(every_so_many, 160), (inner_loop, 160), (inner_loop, 40), (inner_loop, 80)]
+)
+def test_a_long_accumulation_is_given_time(loop, count):
+    guard = accumulated(loop, count)
+    assert alerts(guard) == []
+    assert f"ConstantLoss: skipped (the weights have been updated only {320 // count} times" in str(guard.summary())
+
+
+def test_a_step_outside_the_loop_is_no_accumulation():
+    assert only(alerts(accumulated(step_after_the_loop, 160))).code == "stale-weights"

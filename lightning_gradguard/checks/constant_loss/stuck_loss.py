@@ -11,7 +11,7 @@ import numpy as np
 
 from lightning_gradguard.checks.constant_loss.history import FLAT_AFTER, LossHistory
 from lightning_gradguard.checks.lines import Lines, at
-from lightning_gradguard.checks.rates import compete, crawls, warming_up
+from lightning_gradguard.checks.rates import compete, crawls, too_few_updates, warming_up
 from lightning_gradguard.engine.rule import Rule, Verdict, setting, unsaved
 from lightning_gradguard.evidence.losses import Losses
 from lightning_gradguard.evidence.model import Model
@@ -48,8 +48,8 @@ class StuckLoss(Rule):
     - **Usual causes:** labels that do not belong to the inputs; layers without an activation between them; embeddings
       that collapse to a point.
     - **Fix:** follow the second sign, and try to overfit a single batch.
-    - **Ignore it** if the task is known to start with a long plateau. A warm-up, competing optimizers and a loss that
-      changes sign are not judged, and the summary says so.
+    - **Ignore it** if the task is known to start with a long plateau. A warm-up, competing optimizers, a loss that
+      changes sign and the first 60 updates of your own accumulation are not judged, and the summary says so.
 
     ```python
     class Broken(Base):
@@ -84,6 +84,10 @@ class StuckLoss(Rule):
         ratios = np.zeros(0) if updates is None else updates.ratios[updates.applied > 0]
         if len(ratios) and np.isfinite(ratios).all():
             self.update_ratios = [*self.update_ratios[1 - _REMEMBERED_UPDATES :], median(ratios.tolist())]
+        reason = too_few_updates(optimizers, model) if history.count >= self.patience else ""
+        if reason and not history.keeps_progress(history.level, either_way=bool(losses.monitor)):
+            yield Undecided(reason)
+            return
         yield from self._compare_with_chance(losses, traces, optimizers)
         moving = updates is not None and bool(updates.moved.any()) and warming_up(optimizers)
         constant = None if moving else self._constant(losses)

@@ -9,7 +9,7 @@ from statistics import median
 import numpy as np
 
 from lightning_gradguard.checks.constant_loss.history import LossHistory
-from lightning_gradguard.checks.rates import compete
+from lightning_gradguard.checks.rates import compete, too_few_updates
 from lightning_gradguard.engine.rule import Rule, Verdict, unsaved
 from lightning_gradguard.evidence.losses import Losses
 from lightning_gradguard.evidence.model import Model
@@ -34,7 +34,7 @@ class ProgressRule(Rule):
     def at_chance(self) -> bool:
         return len(self.chances) == _WINDOWS and median(self.chances) >= _AT_CHANCE
 
-    def note_losses(self, losses: Losses, optimizers: Optimizers) -> list[Verdict] | None:
+    def note_losses(self, losses: Losses, optimizers: Optimizers, model: Model) -> list[Verdict] | None:
         """What to say in place of a verdict, if it is not the time for one."""
         history = self.history
         history.extend(losses.steps.tolist(), losses.values.tolist())
@@ -42,10 +42,12 @@ class ProgressRule(Rule):
             self.chances = [*self.chances[1 - _WINDOWS :], losses.over_chance.lowest]
         if compete(optimizers):
             return [Undecided("several optimizers take turns, so the loss says nothing about their rates")]
-        if history.count >= _STEPS:
+        reason = too_few_updates(optimizers, model)
+        if history.count >= _STEPS and not reason:
             return None
-        learns = history.count and history.keeps_progress(history.level, either_way=False)
-        return [] if learns else [TooEarly(history.count, _STEPS)]
+        if history.count and history.keeps_progress(history.level, either_way=False):
+            return []
+        return [TooEarly(history.count, _STEPS) if history.count < _STEPS else Undecided(reason)]
 
 
 def matrix_ratios(updates: Updates, optimizers: Optimizers) -> Floats:

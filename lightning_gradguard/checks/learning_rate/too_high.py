@@ -49,7 +49,7 @@ class TooHigh(ProgressRule):
 
     def judge(self, losses: Losses, updates: Updates, optimizers: Optimizers, model: Model) -> Iterator[Verdict]:
         history, lowest = self.history, self.history.lowest
-        instead = self.note_losses(losses, optimizers)
+        instead = self.note_losses(losses, optimizers, model)
         if history.lowest < 0.9 * lowest < math.inf and history.lowest < 0.8 * history.first[0]:
             self.worst = _Worst()
         self._note_update(losses, updates, optimizers)

@@ -36,7 +36,7 @@ class TooLow(ProgressRule):
             self.paces = [*self.paces[1 - _WINDOWS :], float(ratios.max())]
             self.usual_pace = median(ratios.tolist())
             self.has_moved |= bool(ratios.min() > _USUAL)
-        if (instead := self.note_losses(losses, optimizers)) is not None:
+        if (instead := self.note_losses(losses, optimizers, model)) is not None:
             yield from instead
             return
         pace, rate = max(self.paces, default=0.0), highest_rate(optimizers)

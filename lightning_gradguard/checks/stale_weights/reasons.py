@@ -20,12 +20,13 @@ from lightning_gradguard.evidence.updates import Updates
 from lightning_gradguard.findings import Severity
 from lightning_gradguard.signals import Symptom
 from lightning_gradguard.source.calls import sets_rate, statements_in
-from lightning_gradguard.source.conditions import runs_for_a_while, steps_in_phases
+from lightning_gradguard.source.conditions import accumulates, runs_for_a_while, steps_in_phases
 from lightning_gradguard.tracing.record import Trace
 
 _REAL_GRADIENT = 1e-3
 # By hand, gradients may well be accumulated over 128 batches.
-_LONGEST_ACCUMULATION = 138
+# In batches; the second holds if the source shows that it is meant.
+_LONGEST_ACCUMULATION, _LONGEST_WRITTEN_ACCUMULATION = 138, 1100
 _FIRST_EPOCH = 100
 _REBINDS = re.compile(r"^(\w+) = \1\b.*\.grad\b")
 _RESOLUTION = {"bfloat16": 1e-2, "float16": 1e-3}
@@ -57,6 +58,8 @@ class Reasons:
         yield from self._unregistered()
         yield from self._in_no_optimizer()
         yield from self._skipped_by_scaler()
+        for optimizer in self._optimizers if self._model.manual else ():
+            self._await_step(optimizer)
         for optimizer in self._optimizers:
             yield from self._never_stepped(optimizer)
         for optimizer in self._optimizers:
@@ -193,6 +196,12 @@ class Reasons:
             hint="find the operation that gives NaN or Inf, or use `bf16-mixed`, which has the range of float32",
         )
 
+    def _await_step(self, optimizer: OptimizerState) -> None:
+        """The weights are compared before the window's last step, which may be the first after a long accumulation."""
+        if optimizer.last_step == self._gradients.step:
+            before = -1 if optimizer.step_before is None else optimizer.step_before
+            self._wait(optimizer.members & (before < self._counts.waiting_since), self._counts.waiting.max() + 1)
+
     def _never_stepped(self, optimizer: OptimizerState) -> Iterator[Symptom]:
         idle = optimizer.members & self._open & (self._counts.waiting >= self._patience)
         for other in self._optimizers:
@@ -220,6 +229,8 @@ class Reasons:
         # One of several optimizers may be waiting for its phase.
         others_step = any(other.last_step is not None for other in self._optimizers)
         longest = _LONGEST_ACCUMULATION if piling_up else 3 * self._patience * others_step
+        if piling_up and optimizer.last_step is None and accumulates(self._model.training):
+            longest = _LONGEST_WRITTEN_ACCUMULATION
         if self._model.manual and self._wait(idle, longest):
             return
         place = self._lines.missing_step(optimizer)
