@@ -8,16 +8,15 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
-from torchmetrics import Metric
 
 from lightning_gradguard.common import names, settings
 from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.function_survey import FunctionSurvey
 from lightning_gradguard.evidence.model import is_compiled, modules_of
+from lightning_gradguard.evidence.probe_order import in_probing_order
 from lightning_gradguard.evidence.rounds import RoundReader, Turn
 from lightning_gradguard.findings import ProbeResult
 from lightning_gradguard.probing.api import investigate, result_of
@@ -27,10 +26,11 @@ from lightning_gradguard.probing.copying import tensors_in
 from lightning_gradguard.probing.functions import Uses
 from lightning_gradguard.probing.limits import MAX_SECONDS, TOO_SLOW, Budget
 from lightning_gradguard.probing.reach import Reach, Returned
+from lightning_gradguard.probing.shrinking import count_weights
 from lightning_gradguard.probing.verdicts import Judgement
 from lightning_gradguard.probing.watching import obstacle as why_calls_are_unseen
 from lightning_gradguard.probing.watching import watching_functions
-from lightning_gradguard.source.frames import is_users_class, origin_of
+from lightning_gradguard.source.frames import origin_of
 from lightning_gradguard.tracing.eager import eager
 from lightning_gradguard.tracing.operations import tensors_of_batch
 
@@ -243,7 +243,7 @@ class DefaultProbeReader(ProbeReader):
         self._routine_limit = min(options.max_elements, options.max_routine_elements)
         self._obstacle = ""
         self._age = _ROUND
-        self._turn, self._batch_began = 0, 0.0
+        self._next_module, self._batch_began = 0, 0.0
         self._slow: set[str] = set()
         self._done: set[str] = set()
         self._impure: set[str] = set()
@@ -308,7 +308,7 @@ class DefaultProbeReader(ProbeReader):
                 elif probe.result.verdict == "passed":
                     self._culprits.pop(target.subject, None)
         if self._in_turn is not None and self._in_turn[0] in self._impure:  # the next one takes its place
-            self._turn, self._wants_module = self._turn - 1, True
+            self._next_module, self._wants_module = self._next_module - 1, True
         if asks_more:
             self._done.clear()
         self._in_turn = None
@@ -335,13 +335,13 @@ class DefaultProbeReader(ProbeReader):
 
     def _take_turn(self, cleanup: ExitStack) -> None:
         modules = watchable(modules_of(self._module))
-        names = [name for name in _in_order(modules, self._routine_limit) if name not in self._impure]
-        if not names:
+        candidates = [name for name in in_probing_order(modules, self._routine_limit) if name not in self._impure]
+        if not candidates:
             self._wants_module = False
             return
-        name = names[self._turn % len(names)]
-        self._turn += 1
-        if _weights(modules[name]) > self._routine_limit:
+        name = candidates[self._next_module % len(candidates)]
+        self._next_module += 1
+        if count_weights(modules[name]) > self._routine_limit:
             reason = f"its weights are larger than `max_routine_elements={self._routine_limit}`"
             self._skipped.append(_Target(name, name, None, self._routine_limit, reason))
         else:
@@ -377,54 +377,3 @@ def _as_used(call: Call | None, returned: Returned | None) -> Call | None:
 def _has_gradient(call: Call) -> bool:
     weights = call.target.parameters() if isinstance(call.target, nn.Module) else ()
     return any(tensor.requires_grad for tensor in (*weights, *tensors_in((call.args, call.kwargs))))
-
-
-class _Contents(NamedTuple):
-    """What a module holds with all its parts. A weight that two of them share counts twice."""
-
-    weights: int
-    padded: bool
-    learns: bool
-
-
-def _in_order(modules: dict[str, nn.Module], max_elements: int) -> list[str]:
-    """The user's own code first, then one of each other class, and last those that can give no verdict."""
-    known: dict[int, _Contents] = {}
-    own = {name for name, module in modules.items() if _is_users(module)}
-    ranks: dict[str, tuple[bool, bool, bool]] = {}
-    seen: set[type] = set()
-    for name in sorted(modules, key=lambda name: (False, 0) if name in own else _reluctance(modules[name], known)):
-        if name and not isinstance(module := modules[name], Metric):
-            weights, padded, learns = _contents(module, known)
-            no_verdict = padded or (weights > 0 and not learns) or weights > max_elements
-            ranks[name] = no_verdict, name not in own, type(module) in seen
-            seen.add(type(module))
-    return sorted(ranks, key=ranks.__getitem__)
-
-
-def _is_users(module: nn.Module) -> bool:
-    """Also a library's module whose ``forward`` they have replaced."""
-    code = getattr(vars(module).get("forward") or type(module).forward, "__code__", None)
-    return is_users_class(type(module)) or (code is not None and origin_of(code.co_filename) == "user")
-
-
-def _reluctance(module: nn.Module, known: dict[int, _Contents]) -> tuple[bool, float]:
-    """There is little to find in a library's layers, and less in torch's, so the cheapest come first."""
-    return type(module).__module__.startswith("torch."), _contents(module, known).weights or math.inf
-
-
-def _contents(module: nn.Module, known: dict[int, _Contents]) -> _Contents:
-    if id(module) not in known:
-        known[id(module)] = _Contents(0, False, False)  # a part may refer back to it
-        parts = [_contents(part, known) for _, part in module._modules.items() if part is not None]
-        weights = [each for _, each in module._parameters.items() if each is not None and not is_lazy(each)]
-        known[id(module)] = _Contents(
-            sum(each.numel() for each in weights) + sum(part.weights for part in parts),
-            vars(module).get("padding_idx") is not None or any(part.padded for part in parts),
-            any(each.requires_grad for each in weights) or any(part.learns for part in parts),
-        )
-    return known[id(module)]
-
-
-def _weights(module: nn.Module) -> int:
-    return sum(weight.numel() for weight in module.parameters() if not is_lazy(weight))

@@ -23,10 +23,13 @@ _COST_OF_AN_ELEMENT = 100
 def is_expensive(call: Call) -> bool:
     """Estimate from shapes, not from a clock, so that every run probes the same input."""
     inputs = tensors_in((call.args, call.kwargs))
-    parameters = nn.Module.parameters(call.target) if isinstance(call.target, nn.Module) else ()
-    weights = sum(weight.numel() for weight in parameters if not nn.parameter.is_lazy(weight))
+    weights = count_weights(call.target) if isinstance(call.target, nn.Module) else 0
     positions = max((math.prod(x.shape[:-1] if x.is_floating_point() else x.shape) for x in inputs), default=0)
     return positions * weights + _COST_OF_AN_ELEMENT * sum(x.numel() for x in inputs) > _EXPENSIVE
+
+
+def count_weights(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in nn.Module.parameters(module) if not nn.parameter.is_lazy(weight))
 
 
 def smaller_calls(call: Call, batch_size: int | None = None) -> Iterator[Call]:
