@@ -58,11 +58,11 @@ class FunctionSurvey:
         self._watched = False
         self._sizes: set[int] = set()
         self._watched_sizes: set[int] = set()
-        self._awaited_sizes: dict[int, int] = {}
+        self._awaited_sizes: dict[int, int] = {}  # until which batch
         self._known: set[str] = set()
         self._captured: set[str] = set()
         self._changed: dict[str, type[Function]] = {}
-        self._sighted: dict[str, int] = {}
+        self._sighted: dict[str, int] = {}  # the last batch in whose graph each was
         self._waits: dict[str, _Wait] = {}
         self._gradients: list[tuple[Reach, set[Edge]]] = []
 
@@ -118,7 +118,8 @@ class FunctionSurvey:
         has_room = len(self._awaited_sizes) < _MAX_SIZES_AWAITED
         if self._watched:
             self._watched_sizes.add(size)
-            self._awaited_sizes.update({size: 0} if size in self._awaited_sizes else {})
+            if size in self._awaited_sizes:
+                self._awaited_sizes[size] = 0
         elif self._batch > 1 and keys - self.twice and size not in self._watched_sizes and has_room:
             # Such a step may take second derivatives, as a penalty does that is applied now and then.
             self._awaited_sizes.setdefault(size, self._batch + _PATIENCE)
@@ -129,7 +130,8 @@ class FunctionSurvey:
         for key, wait in list(self._waits.items()):
             ran_while_watched = wait.since < self._sighted[key] == self._batch
             if key in called or ran_while_watched:  # a call that was not seen now never will be
-                self._captured.update({key} & {_UNSEEN})
+                if key == _UNSEEN:
+                    self._captured.add(key)
                 del self._waits[key]
             elif wait.until <= self._batch:
                 del self._waits[key]
@@ -175,7 +177,8 @@ class FunctionSurvey:
             if key in self._captured and (unused != self.unused.get(key, unused) or (twice and key not in self.twice)):
                 self._changed[key] = function
             self.unused[key] = unused
-            self.twice.update([key] * twice)
+            if twice:
+                self.twice.add(key)
             self._sight(key, function)
         return set(functions)
 

@@ -130,12 +130,12 @@ class ProbeReader(RoundReader):
         self._batch_size = next((tensor.size(0) for tensor in tensors_of_batch(data) if tensor.ndim), None)
 
     def _probe(self, target: _Target) -> Probe:
-        budget = Budget(self._options.max_seconds, target.max_elements)
+        options = self._options
+        budget = Budget(options.max_seconds, target.max_elements)
         budget.unasked_seconds = self._unasked_seconds
         if target.call is None:
             judgement = Judgement("inconclusive", target.obstacle)
         else:
-            options = self._options
             judgement = investigate(
                 target.call,
                 budget,
@@ -144,20 +144,8 @@ class ProbeReader(RoundReader):
                 second_order=target.twice if options.second_order is None else options.second_order,
                 asked=bool(options.modules),
             )
-        # A NaN that reaches a weight is found, with its line, where it happens.
-        if judgement.approximate or judgement.not_finite:
-            judgement = replace(judgement, verdict="inconclusive", deliberate=judgement.approximate)
-        if judgement.impure:
-            way = f'`GradCheck(modules="{target.module}")`' if target.module else _FOR_A_FUNCTION
-            reason = f"not probed, since {judgement.reason}; to probe it all the same, use {way}"
-            judgement = replace(judgement, reason=reason)
-        in_torch = judgement.location is not None and origin_of(judgement.location.file) == "framework"
-        if judgement.verdict == "failed" and in_torch and not judgement.function:
-            reason = "finite differences disagree with torch's own layer, which is too steep here for them to hold"
-            judgement = Judgement("inconclusive", reason)
-        if judgement.module:
-            judgement = replace(judgement, module=f"{target.module}.{judgement.module}")
-        if target.max_elements != self._options.max_elements:
+        judgement = _for_training(judgement, target.module)
+        if target.max_elements != options.max_elements:
             judgement = replace(judgement, reason=judgement.reason.replace("`max_elements=", "`max_routine_elements="))
         result = result_of(target.subject, judgement, budget.seconds)
         return Probe(result, judgement, judgement.module or target.module or target.subject, target.required)
@@ -242,14 +230,14 @@ class DefaultProbeReader(ProbeReader):
         super().__init__(module, sharded, options)
         self._routine_limit = min(options.max_elements, options.max_routine_elements)
         self._obstacle = ""
-        self._age = _ROUND
+        self._age = _ROUND  # the batches that the present round has had
         self._next_module, self._batch_began = 0, 0.0
         self._slow: set[str] = set()
         self._done: set[str] = set()
         self._impure: set[str] = set()
         self._culprits: dict[str, str] = {}
         self._uses: Uses | None = None
-        self._in_turn: tuple[str, Capture] | None = None
+        self._routine: tuple[str, Capture] | None = None
         self._skipped: list[_Target] = []
         self._crowded = self._compiled = self._wants_module = self._begins = self._began_last_batch = False
 
@@ -263,10 +251,12 @@ class DefaultProbeReader(ProbeReader):
         self._begins, self._wants_module = True, turn is Turn.FULL
         self._survey.begin_round(turn is Turn.FULL)
         if turn is Turn.FULL:
-            self._done, self._crowded = self._done if self._crowded else set(), False
+            if not self._crowded:  # else the callers that were left out come first
+                self._done = set()
+            self._crowded = False
 
     def begin_batch(self, data: Any, cleanup: ExitStack) -> None:
-        self._uses = self._in_turn = None
+        self._uses = self._routine = None
         self._batch_began = time.process_time()
         if self._compiled:
             return
@@ -276,8 +266,8 @@ class DefaultProbeReader(ProbeReader):
             self._uses = Uses(modules_of(self._module), self._done | self._impure, *limits, self._batch_size)
             cleanup.enter_context(watching_functions(functions, self._uses.note))
         if 0 < self._age < _ROUND and self._wants_module and not self._sharded:
-            self._take_turn(cleanup)
-        if self._age == 1 or self._in_turn or self._survey.is_waiting:
+            self._capture_next_module(cleanup)
+        if self._age == 1 or self._routine or self._survey.is_waiting:
             self._survey.watch(cleanup)
 
     def note_loss(self, loss: Tensor) -> None:
@@ -287,7 +277,7 @@ class DefaultProbeReader(ProbeReader):
 
     def _running(self) -> Iterable[Returned | None]:
         yield from (use.returned for use in (self._uses.found.values() if self._uses else ()))
-        yield self._in_turn[1].returned if self._in_turn else None
+        yield self._routine[1].returned if self._routine else None
 
     def take(self, step: int) -> Probes:
         asks_more = self._survey.end_batch(self._uses.called if self._uses else ())
@@ -296,44 +286,42 @@ class DefaultProbeReader(ProbeReader):
         targets, self._skipped = self._skipped, []
         probes: dict[str, Probe] = {}
         for target in (*targets, *self._function_targets(), *self._module_targets()):
-            known = target.subject in {*probes, *self._impure} or self._is_slow(target)
-            if not known and not self._surrounds_a_culprit(target):
-                probe = probes[target.subject] = self._probe(target)
-                if probe.judgement.impure:
-                    self._impure.add(target.subject)
-                elif TOO_SLOW in probe.result.reason:
-                    self._slow |= {target.subject, target.module} - {""}
-                elif probe.result.verdict == "failed":
-                    self._culprits[target.subject] = probe.culprit
-                elif probe.result.verdict == "passed":
-                    self._culprits.pop(target.subject, None)
-        if self._in_turn is not None and self._in_turn[0] in self._impure:  # the next one takes its place
+            if target.subject not in probes and not self._is_left_out(target):
+                probes[target.subject] = self._probe(target)
+                self._remember(target, probes[target.subject])
+        if self._routine is not None and self._routine[0] in self._impure:  # the next one takes its place
             self._next_module, self._wants_module = self._next_module - 1, True
         if asks_more:
             self._done.clear()
-        self._in_turn = None
+        self._routine = None
         self._age += 1
         self._began_last_batch, self._begins = self._begins, False
         self.watching = self._age < _ROUND or (self._survey.is_waiting and not self._compiled)
-        too_soon = "probes begin in the second batch" * (self._age == 1)
+        too_soon = "probes begin in the second batch" if self._age == 1 else ""
         awaited = "" if too_soon else why_calls_are_unseen() or self._survey.unprobed
         in_use = None if self._compiled else self._survey.in_use
         return Probes(list(probes.values()), obstacle=self._obstacle or too_soon, awaited=awaited, functions=in_use)
 
-    def _is_slow(self, target: _Target) -> bool:
-        """A module around a slow part is slower still."""
-        is_module = target.call is not None and target.call.function is None
-        return target.subject in self._slow or (
-            is_module and any(names.is_within(s, target.module) for s in self._slow)
-        )
+    def _remember(self, target: _Target, probe: Probe) -> None:
+        if probe.judgement.impure:
+            self._impure.add(target.subject)
+        elif TOO_SLOW in probe.result.reason:
+            self._slow |= {target.subject, target.module} - {""}
+        elif probe.result.verdict == "failed":
+            self._culprits[target.subject] = probe.culprit
+        elif probe.result.verdict == "passed":
+            self._culprits.pop(target.subject, None)
 
-    def _surrounds_a_culprit(self, target: _Target) -> bool:
-        """Such a module would only fail again, after comparing each of its weights."""
-        others = (culprit for subject, culprit in self._culprits.items() if subject != target.subject)
-        is_module = target.call is not None and target.call.function is None
-        return is_module and any(names.is_within(culprit, target.module) for culprit in others)
+    def _is_left_out(self, target: _Target) -> bool:
+        if target.subject in self._impure or target.subject in self._slow:
+            return True
+        if target.call is None or target.call.function is not None:
+            return False
+        # A module around a slow part is slower still, and one around a culprit would only fail again.
+        culprits = (culprit for subject, culprit in self._culprits.items() if subject != target.subject)
+        return any(names.is_within(part, target.module) for part in (*self._slow, *culprits))
 
-    def _take_turn(self, cleanup: ExitStack) -> None:
+    def _capture_next_module(self, cleanup: ExitStack) -> None:
         modules = watchable(modules_of(self._module))
         candidates = [name for name in in_probing_order(modules, self._routine_limit) if name not in self._impure]
         if not candidates:
@@ -346,7 +334,7 @@ class DefaultProbeReader(ProbeReader):
             self._skipped.append(_Target(name, name, None, self._routine_limit, reason))
         else:
             capture = Capture(modules[name], self._routine_limit, self._batch_size)
-            self._in_turn = name, cleanup.enter_context(capture)
+            self._routine = name, cleanup.enter_context(capture)
 
     def _function_targets(self) -> Iterator[_Target]:
         uses, self._uses = self._uses, None
@@ -362,12 +350,28 @@ class DefaultProbeReader(ProbeReader):
                 yield _Target(use.module, use.module, _as_used(use.caller, use.returned), self._routine_limit)
 
     def _module_targets(self) -> Iterator[_Target]:
-        if self._in_turn is not None:
-            name, capture = self._in_turn
+        if self._routine is not None:
+            name, capture = self._routine
             call = _as_used(capture.call, capture.returned)
             if capture.obstacle or (call is not None and _has_gradient(call)):
                 self._wants_module = False
                 yield _Target(name, name, call, self._routine_limit, capture.obstacle)
+
+
+def _for_training(judgement: Judgement, module: str) -> Judgement:
+    """Excuse the failures that are no finding in a run, and name the culprit from the model's root."""
+    # A NaN that reaches a weight is found, with its line, where it happens.
+    if judgement.approximate or judgement.not_finite:
+        judgement = replace(judgement, verdict="inconclusive", deliberate=judgement.approximate)
+    if judgement.impure:
+        way = f'`GradCheck(modules="{module}")`' if module else _FOR_A_FUNCTION
+        reason = f"not probed, since {judgement.reason}; to probe it all the same, use {way}"
+        judgement = replace(judgement, reason=reason)
+    in_torch = judgement.location is not None and origin_of(judgement.location.file) == "framework"
+    if judgement.verdict == "failed" and in_torch and not judgement.function:
+        reason = "finite differences disagree with torch's own layer, which is too steep here for them to hold"
+        return Judgement("inconclusive", reason)
+    return replace(judgement, module=f"{module}.{judgement.module}") if judgement.module else judgement
 
 
 def _as_used(call: Call | None, returned: Returned | None) -> Call | None:
