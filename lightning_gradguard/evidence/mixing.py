@@ -16,12 +16,12 @@ from lightning_gradguard.evidence.rounds import RoundReader, Turn
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.capture import watchable
 from lightning_gradguard.probing.limits import Budget, Inconclusive, OverBudget
-from lightning_gradguard.probing.mixing.blame import Leak
 from lightning_gradguard.probing.mixing.outermost import MAX_CALLS, outermost_calls
 from lightning_gradguard.probing.mixing.search import Unjudged, search
 from lightning_gradguard.probing.mixing.trials import fetched
 from lightning_gradguard.probing.sandbox import plain_autograd
 from lightning_gradguard.probing.watching import obstacle as why_calls_are_unseen
+from lightning_gradguard.tracing.mixing import Leak
 
 # Copying so many takes seconds, which a run of a few steps should not pay.
 _MANY_MODULES = 2000

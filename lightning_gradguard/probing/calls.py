@@ -65,6 +65,11 @@ class Call:
             names = names[1:]  # `ctx`
         return [names[index] if index < len(names) else str(index) for index in range(len(self.args))]
 
+    def with_arguments(self, convert: Callable[[Any], Any]) -> Call:
+        """The same target, with each argument converted."""
+        kwargs = {name: convert(value) for name, value in self.kwargs.items()}
+        return replace(self, args=tuple(map(convert, self.args)), kwargs=kwargs)
+
     def with_tensors(self, convert: Callable[[Tensor, Path], Tensor], max_array_elements: int = 0) -> Call:
         """The same target, with every tensor in the arguments converted."""
         args, kwargs = DataCopier(convert, max_array_elements).copy((self.args, self.kwargs))

@@ -9,6 +9,7 @@ import argparse
 import enum
 import functools
 import io
+import operator
 import random
 import sys
 import threading
@@ -127,7 +128,7 @@ class DataCopier:
         names = getattr(kind, "_fields", range(len(originals)))
         items = [self.copy(item, (*path, str(name))) for name, item in zip(names, originals, strict=True)]
         if hasattr(kind, "n_fields"):  # a native one, such as the result of `torch.max`
-            return value if all(map(lambda a, b: a is b, items, originals)) else kind(items)
+            return value if all(map(operator.is_, items, originals)) else kind(items)
         return tuple.__new__(self._class(kind), items)
 
     def _container(self, value: Any, path: Path) -> Any:

@@ -71,9 +71,8 @@ def _passes(experiment: Experiment, origin: Offsets, jitter: Offsets) -> bool:
             return tuple(gradients.get(variable) for variable in variables)
 
     narrow = experiment.call.narrow or fits_float32(output[finite])
-    step, rounding = (
-        (_NARROW_STEP, torch.finfo(torch.float32).eps) if narrow else (_STEP, torch.finfo(torch.float64).eps)
-    )
+    step = _NARROW_STEP if narrow else _STEP
+    rounding = torch.finfo(torch.float32 if narrow else torch.float64).eps
     noise = _ROUNDING_MARGIN * rounding * float(output[finite].abs().max()) / step
     zeros = {variable: torch.zeros_like(wide_copy(variable.original)) for variable in variables}
     inputs = tuple((zero + origin.get(variable, 0.0)).requires_grad_() for variable, zero in zeros.items())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from types import FrameType
 
@@ -46,11 +46,7 @@ class Use:
 
     @property
     def subject(self) -> str:
-        return subject_of(self.module, self.name)
-
-
-def subject_of(module: str, function: str) -> str:
-    return f"{function} in {module}" if module else function
+        return f"{self.name} in {self.module}" if self.module else self.name
 
 
 def key_of(function: type[Function]) -> str:
@@ -95,14 +91,14 @@ class Uses:
         """Runs inside the user's forward, so it never raises."""
         if call.function is None or internals.belongs_to_torch(call.function):
             return
-        running = (each for each in _module_frames(frame) if id(each[1][0]) in self._names)
+        running = (each for each in internals.module_calls(frame) if id(each[1][0]) in self._names)
         outer, (module, args, kwargs) = next(running, (frame, (None, (), {})))
         use = Use(self._names.get(id(module), ""), call.name, key_of(call.function))
         if use.subject in self.found:
             self.called.add(use.key)
             return
         # Nothing requires a gradient there until the second run, which an accelerator makes in another thread.
-        hidden = any(each.f_code is CheckpointFunction.forward.__code__ for each in _frames(frame))
+        hidden = any(each.f_code is CheckpointFunction.forward.__code__ for each in internals.frames_from(frame))
         try:
             with internals.unobserved():
                 tensors = tensors_in((call.args, call.kwargs))
@@ -123,13 +119,3 @@ class Uses:
                 use.returned = Returned(outer)
         except (Inconclusive, *OWN_ERRORS) as error:
             use.obstacle = reason_for(error)
-
-
-def _frames(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def _module_frames(frame: FrameType) -> Iterator[tuple[FrameType, internals.ModuleCall]]:
-    return ((each, called) for each in _frames(frame) if (called := internals.module_call(each)))

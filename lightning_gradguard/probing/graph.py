@@ -1,9 +1,8 @@
-"""What the autograd graph of a forward is made of."""
+"""Whether the graph of a forward holds an operator that is inexact by design."""
 
 from __future__ import annotations
 
 from torch import Tensor
-from torch.autograd import Function
 from torch.autograd.graph import Node
 
 from lightning_gradguard.common.nodes import walk
@@ -25,15 +24,13 @@ _INEXACT_NODES = {
 
 @record
 class Graph:
-    """The parts of a graph that can disagree with finite differences.
+    """What a graph says of a mismatch with finite differences.
 
     Attributes:
-        functions: The custom Functions in it.
         inexact: Describes one of torch's deliberately inexact operators in it; empty if there is none.
         complete: Whether all of it was read.
     """
 
-    functions: tuple[type[Function], ...]
     inexact: str
     complete: bool
 
@@ -41,11 +38,7 @@ class Graph:
 def survey(output: Tensor) -> Graph:
     nodes, complete = walk([output.grad_fn])
     inexact = next(filter(None, map(_inexactness, nodes)), "")
-    return Graph(tuple(_functions(nodes)), inexact, complete)
-
-
-def _functions(nodes: list[Node]) -> list[type[Function]]:
-    return list(dict.fromkeys(filter(None, map(internals.function_of, nodes))))
+    return Graph(inexact, complete)
 
 
 def _inexactness(node: Node) -> str:

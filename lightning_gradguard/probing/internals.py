@@ -203,12 +203,15 @@ def module_call(frame: FrameType) -> ModuleCall | None:
     return variables["self"], variables["args"], variables["kwargs"]
 
 
-def module_calls(frame: FrameType | None) -> Iterator[tuple[CodeType, ModuleCall]]:
-    """The module calls under way from this frame outwards, each with the code that it runs."""
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
-        if called := module_call(frame):
-            yield frame.f_code, called
+        yield frame
         frame = frame.f_back
+
+
+def module_calls(frame: FrameType | None) -> Iterator[tuple[FrameType, ModuleCall]]:
+    """The module calls under way from this frame outwards, each with the frame of its ``forward``."""
+    return ((each, called) for each in frames_from(frame) if (called := module_call(each)))
 
 
 def written_name(name: str) -> str:

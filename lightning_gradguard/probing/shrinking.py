@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -63,8 +62,7 @@ def _cut(call: Call, size: int) -> Call:
             return value[:SAMPLES]
         return copier.copy(value)
 
-    kwargs = {name: cut(value) for name, value in call.kwargs.items()}
-    return replace(call, args=tuple(map(cut, call.args)), kwargs=kwargs)
+    return call.with_arguments(cut)
 
 
 def _repack(sequence: PackedSequence) -> PackedSequence:

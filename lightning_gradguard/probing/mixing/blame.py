@@ -11,8 +11,7 @@ from typing_extensions import override
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.limits import Budget
 from lightning_gradguard.probing.mixing.trials import Spread, Trial, changes, evaluate, is_dense
-from lightning_gradguard.tracing.mixing import KINDS
-from lightning_gradguard.tracing.mixing import Leak as Leak
+from lightning_gradguard.tracing.mixing import KINDS, Leak
 from lightning_gradguard.tracing.mixing_axis import RESHAPES, Kind
 from lightning_gradguard.tracing.mode import recording
 from lightning_gradguard.tracing.record import Site, Value

@@ -25,7 +25,8 @@ def outermost_calls(modules: Mapping[str, nn.Module]) -> Iterator[dict[str, Call
 
     def note(call: Call, frame: FrameType) -> None:
         # Told by their code, since a distributed strategy calls the root with `training_step` as its `forward`.
-        around = (codes.get(id(module)) is code for code, (module, _, _) in internals.module_calls(frame.f_back))
+        outer = internals.module_calls(frame.f_back)
+        around = (codes.get(id(module)) is each.f_code for each, (module, _, _) in outer)
         name = names[id(call.target)]
         if name not in calls and len(calls) < MAX_CALLS and not any(around):
             with internals.unobserved():

@@ -12,7 +12,7 @@ from lightning_gradguard.common.records import record
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.capture import watchable
 from lightning_gradguard.probing.limits import Budget, Inconclusive
-from lightning_gradguard.probing.mixing.blame import Leak, first_leak
+from lightning_gradguard.probing.mixing.blame import first_leak
 from lightning_gradguard.probing.mixing.outermost import outermost_calls
 from lightning_gradguard.probing.mixing.trials import (
     Axis,
@@ -25,6 +25,7 @@ from lightning_gradguard.probing.mixing.trials import (
     whole,
 )
 from lightning_gradguard.probing.shrinking import is_expensive
+from lightning_gradguard.tracing.mixing import Leak
 
 # Two numbers of samples, since an axis of classes or colours may happen to be as long as one of them.
 _SCREENED, _CONFIRMED = 3, 5

@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 from collections.abc import Mapping, Sequence
 from contextlib import closing, nullcontext
-from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -204,5 +203,4 @@ def _select(call: Call, axis: Axis, picks: list[int]) -> Call:
             return [value[pick] for pick in picks]
         return copier.copy(value)
 
-    kwargs = {name: select(value) for name, value in call.kwargs.items()}
-    return replace(call, args=tuple(map(select, call.args)), kwargs=kwargs)
+    return call.with_arguments(select)
