@@ -14,13 +14,14 @@ from torch.nn.modules.conv import _ConvNd
 
 from lightning_gradguard.common.devices import Pending, results
 from lightning_gradguard.common.records import record
+from lightning_gradguard.evidence.looks.look import rows_of
 from lightning_gradguard.evidence.model import is_compiled, modules_of
 from lightning_gradguard.evidence.parameters import Floats
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.watching import obstacle, watching_modules
 from lightning_gradguard.source.frames import Stack, stack_from
 from lightning_gradguard.tracing.fits import is_plain
-from lightning_gradguard.tracing.magnitudes import positions, unobserved, unravel
+from lightning_gradguard.tracing.magnitudes import unobserved
 
 _CHANNELS_FIRST = (_ConvNd, _NormBase)
 _CHANNELS_LAST = (nn.Linear, nn.RNNBase)
@@ -118,7 +119,6 @@ class InputReader:
 
 def _statistics(given: Tensor) -> Pending[Floats]:
     given = given[..., :_CHANNELS]
-    count = given.numel() // given.shape[-1]
-    chosen = positions(min(count, max(_FEWEST_ROWS, _ELEMENTS // given.shape[-1])), count, given.device)
-    variance, mean = torch.var_mean(given[unravel(chosen, given.shape[:-1])].float(), dim=0, correction=0)
-    return Pending(np.asarray, torch.stack([mean, variance, torch.full_like(mean, len(chosen))]))
+    rows = rows_of(given, max(_FEWEST_ROWS, _ELEMENTS // given.shape[-1]))
+    variance, mean = torch.var_mean(rows.float(), dim=0, correction=0)
+    return Pending(np.asarray, torch.stack([mean, variance, torch.full_like(mean, len(rows))]))

@@ -16,10 +16,10 @@ from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.baseline import OverChance, compare_with_chance
 from lightning_gradguard.evidence.graph import RESHAPES, SELECTIONS, Operation
 from lightning_gradguard.evidence.live_graph import LiveGraph
-from lightning_gradguard.evidence.looks.look import ELEMENTS
+from lightning_gradguard.evidence.looks.look import ELEMENTS, rows_of
 from lightning_gradguard.evidence.parameters import Floats
 from lightning_gradguard.source.frames import Stack
-from lightning_gradguard.tracing.magnitudes import positions, sample, unravel
+from lightning_gradguard.tracing.magnitudes import sample
 
 Sequel = Literal["normalised", "saturating", "other"]
 
@@ -95,7 +95,7 @@ class _Layer(NamedTuple):
 
 
 class LayerReader:
-    """Reads the first batch, and after that only those that are traced."""
+    """Reads the first two graphs, and after that only those that are traced."""
 
     def __init__(self) -> None:
         self._looks = 0
@@ -108,8 +108,10 @@ class LayerReader:
 def _read(live: LiveGraph, begins: bool) -> Iterator[Pending[object]]:
     operations = live.graph.operations
     live.note_compiled(operations)
-    layers = sorted(filter(None, map(_layer, operations)), key=lambda layer: live.order(layer.operation))
-    layers = list({layer.weight: layer for layer in reversed(layers)}.values())[::-1][:_MAX_LAYERS]
+    first_calls: dict[Operation, _Layer] = {}
+    for layer in sorted(filter(None, map(_layer, operations)), key=lambda layer: live.order(layer.operation)):
+        first_calls.setdefault(layer.weight, layer)
+    layers = list(first_calls.values())[:_MAX_LAYERS]
     takers: dict[Operation, list[Operation]] = {}
     for operation in operations:
         for source in operation.graded:
@@ -153,11 +155,7 @@ def _numbers(live: LiveGraph, layer: _Layer, rows: int, columns: int) -> tuple[T
     if given is None or weight is None or given.ndim < 2:
         return None
     given = given.movedim(axis, -1)[..., :columns]
-    count = given.numel() // given.shape[-1]
-    chosen = unravel(
-        positions(min(count, max(rows, ELEMENTS // given.shape[-1])), count, given.device), given.shape[:-1]
-    )
-    return given[chosen], sample(weight, ELEMENTS).square().mean().sqrt()
+    return rows_of(given, max(rows, ELEMENTS // given.shape[-1])), sample(weight, ELEMENTS).square().mean().sqrt()
 
 
 def _sequel(live: LiveGraph, layer: Operation, takers: dict[Operation, list[Operation]]) -> Sequel:
@@ -165,8 +163,8 @@ def _sequel(live: LiveGraph, layer: Operation, takers: dict[Operation, list[Oper
         return "saturating"
     pending = list(takers.get(layer, ()))
     for taker in pending:
-        onward = taker.name in _PASSING and len(pending) < _MAX_SEQUELS
-        pending += [each for each in takers.get(taker, ()) if each not in pending] if onward else []
+        if taker.name in _PASSING and len(pending) < _MAX_SEQUELS:
+            pending += [each for each in takers.get(taker, ()) if each not in pending]
     if any(_NORMALISING.search(taker.name) or abs(live.factor_of(taker)) < _SCALED_DOWN for taker in pending):
         return "normalised"
     return "saturating" if any(taker.name in ("Tanh", "Sigmoid") for taker in pending) else "other"

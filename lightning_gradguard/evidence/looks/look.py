@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TypeVar
 
+from torch import Tensor
+
 from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.graph import RESHAPES, SELECTIONS
+from lightning_gradguard.tracing.magnitudes import positions, unravel
 
 Record = TypeVar("Record")
 
@@ -55,3 +59,9 @@ class LeakLooks(Looks):
 
 class LayerLooks(Looks):
     """At the inputs of layers: ``FirstLayer`` and ``Start``."""
+
+
+def rows_of(tensor: Tensor, limit: int) -> Tensor:
+    """At most so many vectors of the last axis, spread over the other axes."""
+    count = math.prod(tensor.shape[:-1])
+    return tensor[unravel(positions(min(count, limit), count, tensor.device), tensor.shape[:-1])]

@@ -13,9 +13,8 @@ from lightning_gradguard.common.devices import Pending
 from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.graph import RESHAPES, Operation
 from lightning_gradguard.evidence.live_graph import LiveGraph
-from lightning_gradguard.evidence.looks.look import KEEPING
+from lightning_gradguard.evidence.looks.look import KEEPING, rows_of
 from lightning_gradguard.source.frames import Stack
-from lightning_gradguard.tracing.magnitudes import positions, unravel
 
 # The function, the name of its input, and the axis of the classes.
 _LOSSES = {
@@ -61,9 +60,7 @@ def read_scores(live: LiveGraph) -> Iterator[Pending[object]]:
             continue
         function, name, axis = _LOSSES[loss.name]
         if loss.inputs[0].before(KEEPING).name != "LogSoftmax" and (scores := live.saved(loss, name)) is not None:
-            scores = torch.atleast_2d(scores).movedim(axis, -1)
-            count = scores.numel() // scores.shape[-1]
-            rows = scores[unravel(positions(min(_ROWS, count), count, scores.device), scores.shape[:-1])].float()
+            rows = rows_of(torch.atleast_2d(scores).movedim(axis, -1), _ROWS).float()
             numbers = torch.stack([rows.min(), rows.max(), (rows.sum(1) - 1).abs().max()])
             yield Pending(partial(_scores, function, live.stack(loss)), numbers)
 
