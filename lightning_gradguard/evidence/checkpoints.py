@@ -78,34 +78,31 @@ class CheckpointReader:
 
     def examine(self, table: ParameterTable) -> Saved | None:
         checkpoint, self.unexamined = self.unexamined, None
-        if checkpoint is None:
-            return None
-        named = checkpoint.get("state_dict")
-        if isinstance(named, Mapping) and all(
-            isinstance(named.get(name), Tensor) for name in (*self._trained, *self._buffers)
-        ):
-            return Saved(())
-        held, buffers = dict(_tensors_in(checkpoint)), _persistent_buffers(self._model)
-        everything = table.named() | buffers
+        return None if checkpoint is None else Saved(self._lost(checkpoint, table))
+
+    def _lost(self, checkpoint: Mapping[str, Any], table: ParameterTable) -> Sequence[str]:
+        """Looks by name, then by memory, and only then by value."""
+        expected, named = [*self._trained, *self._buffers], checkpoint.get("state_dict")
+        if isinstance(named, Mapping) and all(isinstance(named.get(name), Tensor) for name in expected):
+            return ()
+        held, everything = dict(_tensors_in(checkpoint)), table.named() | _persistent_buffers(self._model)
         places = {_place(tensor) for tensor in held.values()}
-        candidates = {name: everything[name] for name in [*self._trained, *self._buffers] if name in everything}
-        absent = {name: each for name, each in candidates.items() if name not in held and _place(each) not in places}
+        unnamed = (name for name in expected if name in everything and name not in held)
+        absent = {name for name in unnamed if _place(everything[name]) not in places}
         if not absent:
-            return Saved(())
+            return ()
         own = {_place(tensor) for tensor in everything.values()}
-        copies = _samples(
-            {name: each for name, each in held.items() if _place(each) not in own and each.is_floating_point()}
-        )
-        live = _samples(everything)
+        others = {name: each for name, each in held.items() if _place(each) not in own and each.is_floating_point()}
+        copies, live = _samples(others), _samples(everything)
         # Tensors that the model does not have may hold the same in another form, merged or quantised.
         if not all(any(copy.is_like(each, _ROUNDING) for each in live) for copy in copies if "/" not in copy.name):
-            return Saved(())
-        lost = (
-            each for each in live if each.name in absent and not any(copy.is_like(each, _ROUNDING) for copy in copies)
-        )
-        return Saved(
-            [each.name for each in lost if each.name in self._trained or not each.is_like(self._buffers[each.name], 0)]
-        )
+            return ()
+        return [
+            each.name
+            for each in live
+            if each.name in absent and not any(copy.is_like(each, _ROUNDING) for copy in copies)
+            if each.name in self._trained or not each.is_like(self._buffers[each.name], 0)
+        ]
 
 
 def contents_of(checkpoint: Mapping[str, Any]) -> Contents:

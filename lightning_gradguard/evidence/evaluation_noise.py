@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -100,9 +101,10 @@ class NoiseReader:
             noise = [_noise(effect, site.module or "", modules, site.stack) for effect, site in recorder.noise]
             self._found = Evaluated(noise, recorder.repeats >= _REPEATS)
         if self._batches <= _BATCHES:
-            self._signs |= {"random"} if self._generators() != self._before else set()
-            layers = (module for module in self._model.modules() if module.training)
-            self._signs |= {"statistics"} if "batch statistics" in map(effect_of, layers) else set()
+            if self._generators() != self._before:
+                self._signs.add("random")
+            if any(effect_of(each) == "batch statistics" for each in self._model.modules() if each.training):
+                self._signs.add("statistics")
             self._due |= self._signs
 
     def release(self) -> None:
@@ -135,7 +137,7 @@ class HookReader:
             sensitive = {
                 id(each): name for name, each in modules.items() if effect_of(each) in ("dropout", "batch statistics")
             }
-            listener = self._listener(modules, sensitive)
+            listener = partial(self._listen, modules, sensitive)
             self._installed.enter_context(watching_modules((modules[name] for name in sensitive.values()), listener))
 
     def release(self) -> None:
@@ -150,26 +152,23 @@ class HookReader:
         self._noise, self._inputs, self._evaluates, self._calls = {}, [], False, 0
         return HookCalls(noise, repeated) if evaluates else None
 
-    def _listener(
-        self, modules: Mapping[str, nn.Module], sensitive: Mapping[int, str]
-    ) -> Callable[[Call, FrameType], None]:
-        def listen(call: Call, frame: FrameType) -> None:
-            self._calls += 1
-            stack = stack_from(frame) if self._calls < _MAX_CALLS else ()
-            if not any(each.code.co_name.startswith("on_") for each in stack):
-                return
-            layer, given = call.target, next((each for each in call.args if isinstance(each, Tensor)), None)
-            assert isinstance(layer, nn.Module)
-            name, self._evaluates = sensitive[id(layer)], True
-            if layer.training and (effect := effect_of(layer)):
-                first = next(iter(self._noise), (name, stack)) == (name, stack)
-                self._noise.setdefault((name, stack), _noise(effect, name, modules, stack))
-                # Before the first of these layers, nothing is random yet.
-                if first and given is not None and type(given) is Tensor and len(self._inputs) < _REPEATS:
-                    with unobserved():
-                        self._inputs.append(given.detach().sum(dtype=torch.float32))
-
-        return listen
+    def _listen(
+        self, modules: Mapping[str, nn.Module], sensitive: Mapping[int, str], call: Call, frame: FrameType
+    ) -> None:
+        self._calls += 1
+        stack = stack_from(frame) if self._calls < _MAX_CALLS else ()
+        if not any(each.code.co_name.startswith("on_") for each in stack):
+            return
+        layer, given = call.target, next((each for each in call.args if isinstance(each, Tensor)), None)
+        assert isinstance(layer, nn.Module)
+        name, self._evaluates = sensitive[id(layer)], True
+        if layer.training and (effect := effect_of(layer)):
+            first = next(iter(self._noise), (name, stack)) == (name, stack)
+            self._noise.setdefault((name, stack), _noise(effect, name, modules, stack))
+            # Before the first of these layers, nothing is random yet.
+            if first and given is not None and type(given) is Tensor and len(self._inputs) < _REPEATS:
+                with unobserved():
+                    self._inputs.append(given.detach().sum(dtype=torch.float32))
 
 
 def _noise(effect: Effect, name: str, modules: Mapping[str, nn.Module], stack: Stack) -> Noise:

@@ -64,7 +64,7 @@ class InputReader:
         self._watch(validating=False)
 
     def begin_validation_batch(self, index: int) -> None:
-        """The batches are spread out, since validation data is seldom shuffled."""
+        """Batches 0, 1, 2, 4, 8 and so on are read, since validation data is seldom shuffled."""
         due = self._validations < _FIRST_VALIDATIONS or not self._validations % _EVERY
         if due and self._training and not index & (index - 1) and len(self._validation) < _BATCHES:
             self._watch(validating=True)
@@ -90,11 +90,10 @@ class InputReader:
         if self._layers is None:
             named = modules_of(self._model).items()
             self._layers = {id(m): (name, m) for name, m in named if isinstance(m, _CHANNELS_FIRST + _CHANNELS_LAST)}
-        if self._layers:
-            self._unseen = (
-                "compiled code hides the inputs of the first layer" if is_compiled(self._model) else obstacle()
-            )
-        if self._layers and not self._unseen:
+        if not self._layers:
+            return
+        self._unseen = "compiled code hides the inputs of the first layer" if is_compiled(self._model) else obstacle()
+        if not self._unseen:
             self._validating = validating
             self._installed.enter_context(watching_modules([layer for _, layer in self._layers.values()], self._listen))
 

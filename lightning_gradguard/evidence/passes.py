@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import threading
 from collections.abc import Sequence
@@ -86,7 +87,7 @@ class PassReader:
             self._events.append(None)
         self._batch, self._thread = batch, threading.get_ident()
         named = [(name, each) for name, each in table.named().items() if each.requires_grad and not is_lazy(each)]
-        for name, parameter in named[:: -(-len(named) // _MAX_PARAMETERS) or 1]:
+        for name, parameter in named[:: math.ceil(len(named) / _MAX_PARAMETERS) or 1]:
             cleanup.callback(parameter.register_hook(partial(self._before_adding, name, parameter)).remove)
             cleanup.callback(parameter.register_post_accumulate_grad_hook(partial(self._after_adding, name)).remove)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -51,7 +52,7 @@ def _stand_in(parameter: Tensor, true_shapes: Mapping[int, Sequence[int]]) -> nn
     length = sum(shape) + 1
     values = local(parameter).detach().flatten()[:length]
     values = values if len(values) else values.new_full((1,), 0.01)
-    values = values.repeat(-(-length // len(values)))
+    values = values.repeat(math.ceil(length / len(values)))
     return nn.Parameter(torch.as_strided(values, tuple(shape), (1,) * len(shape)), parameter.requires_grad)
 
 

@@ -43,7 +43,8 @@ def _soft_targets(live: LiveGraph) -> Iterator[Tensor]:
     for product in (each for each in live.graph.tail if each.name == "Mul" and len(each.graded) == 1):
         if product.graded[0].name == "LogSoftmax":
             saved = live.saved(product, "other" if product.inputs[0] is not None else "self")
-            yield from [saved] if saved is not None and saved.ndim == 2 else []
+            if saved is not None and saved.ndim == 2:
+                yield saved
 
 
 def _field(found: LabelField, wanted: Floats, given: Floats) -> LabelField | None:

@@ -80,14 +80,9 @@ def compared_in(live: LiveGraph, term: Operation) -> Operation | None:
     """The prediction in one of torch's distances, or the difference in one that is written out."""
     if term.name in DISTANCE_LOSSES:
         return term.inputs[0] if term.inputs[1] is None else None
-    squares = term.name == "Mul" and len(term.graded) == 2 and term.inputs[0] is term.inputs[1]
-    if (
-        squares
-        or term.name in ("Abs", "LinalgVectorNorm")
-        or (term.name == "Pow" and live.option(term, "exponent") == 2)
-    ):
-        return term.inputs[0]
-    return None
+    times_itself = term.name == "Mul" and len(term.graded) == 2 and term.inputs[0] is term.inputs[1]
+    squares = times_itself or (term.name == "Pow" and live.option(term, "exponent") == 2)
+    return term.inputs[0] if squares or term.name in ("Abs", "LinalgVectorNorm") else None
 
 
 def _is_affine(operation: Operation) -> bool:

@@ -113,9 +113,8 @@ def _within(graph: LossGraph, start: Operation) -> list[Operation]:
     """The part of the tail that leads to an operation."""
     within = [start]
     for each in within:
-        within += (
-            [] if each.is_layer else [source for source in each.graded if source in graph.tail and source not in within]
-        )
+        if not each.is_layer:
+            within += [source for source in each.graded if source in graph.tail and source not in within]
     return within
 
 
@@ -148,14 +147,9 @@ def _signs(names: list[str], stack: Stack, rewarded: Floats, *summaries: Floats)
     signs = set()
     for name, (lowest, highest, least, *targets) in zip(names, summaries, strict=True):
         # Weights that differ from sample to sample are rewards, which may have any sign.
-        uneven = name != _OVERLAP and name != "error" and max(-lowest, highest) > 1.01 * least
-        if (
-            lowest * highest < 0
-            or not np.isfinite([lowest, highest, least]).all()
-            or targets[0] < 0
-            or targets[1] > 1
-            or uneven
-        ):
+        uneven = name not in (_OVERLAP, "error") and max(-lowest, highest) > 1.01 * least
+        has_one_sign = np.isfinite([lowest, highest, least]).all() and lowest * highest >= 0
+        if uneven or not has_one_sign or targets[0] < 0 or targets[1] > 1:
             return None
         signs.add((highest > 0) == (name in _ERRORS.values()))
     return Signs(names[0], names[0] in _ERRORS.values(), bool(signs.pop()), stack) if len(signs) == 1 else None

@@ -84,11 +84,9 @@ def overlaps(graph: LossGraph) -> list[Operation]:
 
 
 def _divides_by_a_union(operation: Operation) -> bool:
-    is_ratio = operation.name == "Div" and len(operation.graded) == 2
-    return is_ratio and operation.graded[1].before(KEEPING | {"Sum", "Mean", "Clamp", "ClampMin"}).name in (
-        "Add",
-        "Sub",
-    )
+    if operation.name != "Div" or len(operation.graded) != 2:
+        return False
+    return operation.graded[1].before(KEEPING | {"Sum", "Mean", "Clamp", "ClampMin"}).name in ("Add", "Sub")
 
 
 def _read(
