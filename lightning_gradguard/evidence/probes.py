@@ -251,7 +251,7 @@ class DefaultProbeReader(ProbeReader):
         self._begins, self._wants_module = True, turn is Turn.FULL
         self._survey.begin_round(turn is Turn.FULL)
         if turn is Turn.FULL:
-            if not self._crowded:  # else the callers that were left out come first
+            if not self._crowded:  # a crowded round left callers out, and this one goes on with them
                 self._done = set()
             self._crowded = False
 
