@@ -14,13 +14,14 @@ from torch.nn.modules.conv import _ConvNd
 
 from lightning_gradguard.common.devices import Pending, results
 from lightning_gradguard.common.records import record
+from lightning_gradguard.evidence.looks.look import rows_of
 from lightning_gradguard.evidence.model import is_compiled, modules_of
 from lightning_gradguard.evidence.parameters import Floats
 from lightning_gradguard.probing.calls import Call
 from lightning_gradguard.probing.watching import obstacle, watching_modules
 from lightning_gradguard.source.frames import Stack, stack_from
 from lightning_gradguard.tracing.fits import is_plain
-from lightning_gradguard.tracing.magnitudes import positions, unobserved, unravel
+from lightning_gradguard.tracing.magnitudes import unobserved
 
 _CHANNELS_FIRST = (_ConvNd, _NormBase)
 _CHANNELS_LAST = (nn.Linear, nn.RNNBase)
@@ -63,7 +64,7 @@ class InputReader:
         self._watch(validating=False)
 
     def begin_validation_batch(self, index: int) -> None:
-        """The batches are spread out, since validation data is seldom shuffled."""
+        """Batches 0, 1, 2, 4, 8 and so on are read, since validation data is seldom shuffled."""
         due = self._validations < _FIRST_VALIDATIONS or not self._validations % _EVERY
         if due and self._training and not index & (index - 1) and len(self._validation) < _BATCHES:
             self._watch(validating=True)
@@ -89,11 +90,10 @@ class InputReader:
         if self._layers is None:
             named = modules_of(self._model).items()
             self._layers = {id(m): (name, m) for name, m in named if isinstance(m, _CHANNELS_FIRST + _CHANNELS_LAST)}
-        if self._layers:
-            self._unseen = (
-                "compiled code hides the inputs of the first layer" if is_compiled(self._model) else obstacle()
-            )
-        if self._layers and not self._unseen:
+        if not self._layers:
+            return
+        self._unseen = "compiled code hides the inputs of the first layer" if is_compiled(self._model) else obstacle()
+        if not self._unseen:
             self._validating = validating
             self._installed.enter_context(watching_modules([layer for _, layer in self._layers.values()], self._listen))
 
@@ -118,7 +118,6 @@ class InputReader:
 
 def _statistics(given: Tensor) -> Pending[Floats]:
     given = given[..., :_CHANNELS]
-    count = given.numel() // given.shape[-1]
-    chosen = positions(min(count, max(_FEWEST_ROWS, _ELEMENTS // given.shape[-1])), count, given.device)
-    variance, mean = torch.var_mean(given[unravel(chosen, given.shape[:-1])].float(), dim=0, correction=0)
-    return Pending(np.asarray, torch.stack([mean, variance, torch.full_like(mean, len(chosen))]))
+    rows = rows_of(given, max(_FEWEST_ROWS, _ELEMENTS // given.shape[-1]))
+    variance, mean = torch.var_mean(rows.float(), dim=0, correction=0)
+    return Pending(np.asarray, torch.stack([mean, variance, torch.full_like(mean, len(rows))]))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,10 +22,13 @@ _COST_OF_AN_ELEMENT = 100
 def is_expensive(call: Call) -> bool:
     """Estimate from shapes, not from a clock, so that every run probes the same input."""
     inputs = tensors_in((call.args, call.kwargs))
-    parameters = nn.Module.parameters(call.target) if isinstance(call.target, nn.Module) else ()
-    weights = sum(weight.numel() for weight in parameters if not nn.parameter.is_lazy(weight))
+    weights = count_weights(call.target) if isinstance(call.target, nn.Module) else 0
     positions = max((math.prod(x.shape[:-1] if x.is_floating_point() else x.shape) for x in inputs), default=0)
     return positions * weights + _COST_OF_AN_ELEMENT * sum(x.numel() for x in inputs) > _EXPENSIVE
+
+
+def count_weights(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in nn.Module.parameters(module) if not nn.parameter.is_lazy(weight))
 
 
 def smaller_calls(call: Call, batch_size: int | None = None) -> Iterator[Call]:
@@ -60,8 +62,7 @@ def _cut(call: Call, size: int) -> Call:
             return value[:SAMPLES]
         return copier.copy(value)
 
-    kwargs = {name: cut(value) for name, value in call.kwargs.items()}
-    return replace(call, args=tuple(map(cut, call.args)), kwargs=kwargs)
+    return call.with_arguments(cut)
 
 
 def _repack(sequence: PackedSequence) -> PackedSequence:
