@@ -13,11 +13,11 @@ class Allowance:
     """Probes, traces, histograms and checksums all draw on it. Only later rounds of probes can wait, so they do.
 
     Attributes:
-        looks_twice: The second round comes whatever it costs, since the first could not see all.
+        second_look: The second round comes regardless, if the first took fewer seconds than this.
     """
 
     def __init__(self) -> None:
-        self.looks_twice = False
+        self.second_look = 0.0
         self._began, self._spent = time.process_time(), 0.0
 
     @contextmanager
@@ -30,4 +30,4 @@ class Allowance:
 
     def affords(self, seconds: float, second_round: bool) -> bool:
         own_time = time.process_time() - self._began - self._spent
-        return (second_round and self.looks_twice) or self._spent + seconds <= _SHARE * own_time
+        return (second_round and seconds < self.second_look) or self._spent + seconds <= _SHARE * own_time

@@ -27,7 +27,8 @@ from lightning_gradguard.tracing.record import Trace
 _LARGE_NORM = 1e3
 _LARGER = 1.5
 _BASELINE_FROM = 20
-_FEW_MODULES = 16
+# A small model is copied in no time, unless it holds a solver.
+_FEW_MODULES, _QUICK_ROUND = 16, 0.5
 
 
 class Observer:
@@ -70,7 +71,7 @@ class Observer:
             return
         if self._drops:
             attempt("incidents", self._incidents.begin_batch)
-        if readers.leftovers is not None and readers.leftovers.follows(planner.batches):
+        if readers.leftovers is not None and readers.leftovers.persisting:
             attempt("leftovers", readers.leftovers.begin_batch, self._cleanup)
         if readers.passes is not None and planner.follows_passes:
             attempt("passes", readers.passes.begin_batch, readers.table, planner.batches, self._cleanup)
@@ -219,9 +220,10 @@ class Observer:
         if norms is None:
             return
         self._norm = norms.total
-        if planner.batches == 1:
-            # Weights that start at zero hide a fault at first; a small model is copied in no time.
-            planner.allowance.looks_twice = bool((norms.each == 0).any()) or len(readers.model.classes) <= _FEW_MODULES
+        if planner.batches == 1 and (norms.each == 0).any():  # weights that start at zero hide a fault at first
+            planner.allowance.second_look = math.inf
+        elif planner.batches == 1 and len(readers.model.classes) <= _FEW_MODULES:
+            planner.allowance.second_look = _QUICK_ROUND
         if readers.histograms is not None and (
             (planner.has_due_task and planner.take("histograms")) or self._histograms_at == planner.step
         ):

@@ -20,7 +20,7 @@ from lightning_gradguard.source.frames import Stack, current_stack
 _REST = 100
 _CLEARS_TO_REST = 3
 # A prime falls on every phase of a loop that clears only now and then.
-_FIRST_BATCHES, _INTERVAL = 150, 11
+_FIRST_STEPS, _INTERVAL = 150, 11
 
 
 @record
@@ -69,17 +69,23 @@ class _Watched:
 
 
 class LeftoverReader:
-    """Most loops set gradients to None, which costs nothing to see. Only a tensor that persists is looked into."""
+    """Most loops set gradients to None, which costs nothing to see. Only a tensor that persists is looked into.
+
+    Attributes:
+        persisting: Some tensor does, so it is to be told when a batch begins.
+    """
 
     def __init__(self) -> None:
         self._used_at: Stack = ()
         self._watched: dict[int, _Watched] = {}
         self._unread: list[tuple[_Watched, list[Tensor], Stack]] = []
-        self._persisting = False
+        self.persisting = False
+        self._steps = self._last_batch = 0
 
     def follows(self, batch: int) -> bool:
-        """Whether it is to be told of this batch. Two in a row show a tensor that persists."""
-        return self._persisting or batch < _FIRST_BATCHES or batch % _INTERVAL < 2
+        """Whether it is to be told of a step in this batch. Two in a row show a tensor that persists."""
+        self._steps, self._last_batch = self._steps + (batch != self._last_batch), batch
+        return self.persisting or self._steps < _FIRST_STEPS or self._steps % _INTERVAL < 2
 
     def begin_batch(self, cleanup: ExitStack) -> None:
         self._count()
@@ -101,7 +107,7 @@ class LeftoverReader:
                 watched.persists |= watched.gradient() is gradient
                 watched.gradient, watched.rest = weakref.ref(gradient), max(0, watched.rest - 1)
                 looked_at += [watched] if watched.was_nonzero else []
-                self._persisting |= watched.persists
+                self.persisting |= watched.persists
         stack = current_stack() if looked_at else ()
         for watched in looked_at:
             self._unread.append((watched, watched.was_nonzero, stack))
@@ -110,7 +116,7 @@ class LeftoverReader:
     def take(self, table: ParameterTable) -> Leftovers:
         self._count()
         self._watched = {key: watched for key, watched in self._watched.items() if key in table.index}
-        self._persisting = any(watched.persists or watched.survivals for watched in self._watched.values())
+        self.persisting = any(watched.persists or watched.survivals for watched in self._watched.values())
         counts = np.zeros(len(table.names))
         for key, watched in self._watched.items():
             counts[table.index[key]] = watched.survivals

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -24,6 +25,7 @@ from lightning_gradguard.source.locate import locate_function, locate_stack
 # Further wrong gradients add time, and nothing to the diagnosis.
 _WRONG_GRADIENTS_NAMED = 3
 # With more than these, comparing each takes hundreds of forwards, so the innocent causes come first.
+# They also do for a module that nobody has asked about.
 _FEW_VARIABLES = 8
 
 
@@ -78,12 +80,13 @@ def judge(call: Call, budget: Budget, *, look_inside: bool = True) -> Judgement:
         return _passed(experiment.variables)
     if not _same(experiment.output({}), comparison.derivative.output):
         raise Inconclusive("two forwards on the same input differ, so it has randomness or state that cannot be reset")
-    if len(experiment.variables) > _FEW_VARIABLES:
+    many = len(experiment.variables) > _FEW_VARIABLES
+    if many or (budget.unasked_seconds < math.inf and call.function is None):
         stops = HeldStops()
         held = _holding(stops, comparison, generator)
         if held is not None and held.agrees_jointly() and stops.first_to_move is not None:
             return _stopped(stops)
-        if comparison.derivative.graph.inexact:
+        if many and comparison.derivative.graph.inexact:
             return _explain(comparison, experiment, [], look_inside, hooked=False)
     found = _compare_each(comparison, experiment.variables)
     if not _having(found, Agreement.DISAGREES, Agreement.UNSTABLE):

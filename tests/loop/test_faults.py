@@ -292,3 +292,17 @@ def test_a_script_without_functions_gets_its_lines_and_imports_no_lightning():
     process = subprocess.run([sys.executable, "train.py"], capture_output=True, text=True, check=True)
     lines = [line.split()[0] for line in process.stderr.splitlines() if ": error: " in line]
     assert (lines, process.stdout) == (["train.py:6:", "train.py:11:"], "False\n"), process.stderr
+
+
+@pytest.mark.parametrize("accumulation", [1, 11])
+def test_a_gradient_that_is_no_longer_cleared_is_found_late_in_the_run(accumulation):
+    model, guard = Net(), GradGuard()
+    optimizer, (x, y) = torch.optim.Adam(model.parameters(), 1e-3), next(batches())
+    with guard.watch(model):
+        for index in range(200 * accumulation):
+            F.cross_entropy(model(x), y).backward()
+            if (index + 6) % accumulation == 0:
+                optimizer.step()
+                if index < 160 * accumulation:
+                    optimizer.zero_grad()
+    assert only(alerts(guard)).code == "uncleared-gradient"

@@ -66,7 +66,7 @@ class NoisyValidation(Rule):
 
 
 class NoisyHook(Rule):
-    """So does an evaluation that is written by hand in a hook of the first three epochs, and scores the outputs.
+    """A hook of the first three epochs calls the model in train mode, and scores the outputs.
 
     Calls whose outputs are only drawn or thrown away, as to estimate the statistics anew, are not reported.
     """

@@ -33,8 +33,8 @@ class WrongClock(Rule):
     """A schedule is counted in steps and advanced once an epoch, or the reverse, or its length is in other units.
 
     Its length is compared with the Trainer's plan at the first step. That works for torch's schedulers, and for a
-    `LambdaLR` whose function is [plainly pure](probes.md), of which a copy is called. A scheduler that you step
-    yourself is judged once its pace has shown.
+    `LambdaLR` whose function is [plainly pure](probes.md#what-a-copy-may-run), of which a copy is called. A
+    scheduler that you step yourself is judged once its pace has shown.
 
     - **Usual causes:** a forgotten `"interval": "step"`; a length counted in samples, or without the accumulation.
     - **Fix:** set the interval, and take the length from `self.trainer.estimated_stepping_batches`.

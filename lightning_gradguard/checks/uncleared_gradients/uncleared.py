@@ -21,7 +21,7 @@ _CLEAN_BATCHES = 50
 
 
 class Uncleared(Rule):
-    """Under manual optimization, a gradient survives five optimizer steps without being cleared.
+    """Under manual optimization or in a plain loop, a gradient survives five optimizer steps without being cleared.
 
     - **Usual causes:** a missing `zero_grad()`, or one that runs once an epoch or covers only part of the model.
     - **Fix:** call `zero_grad()` once for every `step()`.

@@ -26,7 +26,7 @@ _BACKWARD = re.compile(r"\.backward\(|no_sync|block_backward_sync")
 class ReplicaDrift(Rule):
     """Under DDP, the ranks' copies of a parameter are not equal to the bit. The checkpoint has only the first rank's.
 
-    Each window compares another part of each tensor, so that every element has its turn within 1,000 steps. Shards,
+    Each window compares another part of each tensor, so that every element has its turn within 640 steps. Shards,
     buffers, local SGD and what DDP is told to ignore are not compared. An example needs several ranks.
 
     - **Usual causes:** unfreezing a layer after DDP has wrapped the model; a schedule on each rank's own loss;
