@@ -392,3 +392,17 @@ def test_equal_samples_do_not_make_time_pass_for_the_batch():
 
     data = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.randn(1, 16, 8).repeat(64, 1, 1)), 16)
     assert watch(BatchMixing(), Model(), data=data, steps=4).findings == []
+
+
+def test_a_model_of_thousands_of_modules_is_first_copied_in_its_101st_batch():
+    def model():
+        crowded = Classifier()
+        crowded.encoder.append(nn.Softmax(dim=0))
+        crowded.spare = nn.ModuleList(nn.Identity() for _ in range(2001))
+        return crowded
+
+    healthy = model()
+    del healthy.encoder[-1]
+    assert "first tried in its 101st batch" in str(status_of(watch(BatchMixing(), healthy, steps=20)))
+    assert status_of(watch(BatchMixing(), healthy, steps=110)).outcome == "passed"
+    assert only(watch(BatchMixing(), model(), steps=110).findings).code == "batch-mixing"
