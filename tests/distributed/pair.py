@@ -1,6 +1,7 @@
 """Runs a function on two gloo ranks, in fresh processes and under a time-out."""
 
 import faulthandler
+import gc
 import importlib.util
 import multiprocessing
 import os
@@ -23,10 +24,12 @@ _TIME_OUT = 120
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
+        "lightning.pytorch",
         "lightning_gradguard.guard",
         "pytest",
         "torch._dynamo",
         "torch.distributed.fsdp",
+        "torch.distributed.tensor.parallel",
         "torch.utils.tensorboard",
         "tensorboard.backend.event_processing.event_accumulator",
     ]
@@ -86,6 +89,7 @@ def train(kind, *callbacks, strategy="ddp", steps=30, checkpoint=None, **argumen
 
 
 def _run(module_name, file, payload, folder, rank, ranks):
+    gc.freeze()  # or a collection would copy every page that the server shares
     os.chdir(folder.parent)
     with open(folder / f"{rank}.txt", "w") as log:
         os.dup2(log.fileno(), 1)
