@@ -1,8 +1,27 @@
+import functools
+import gc
+
+import forks
 import lightning as L
 import pytest
 import torch
+from lightning.fabric.utilities import registry
 
 torch.set_num_threads(1)
+# Or each Trainer would read the metadata of every installed package.
+registry.entry_points = functools.cache(registry.entry_points)
+
+
+def pytest_collection_finish():
+    """Spare later collections of garbage the walk over all that has been imported."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def run_script():
+    with forks.server() as run:
+        yield run
 
 
 @pytest.fixture(autouse=True)

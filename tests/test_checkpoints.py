@@ -1,8 +1,6 @@
 """Saving and resuming: our state is kept, and is never the reason why a checkpoint does not load."""
 
 import enum
-import subprocess
-import sys
 import warnings
 from collections import defaultdict, deque
 from pathlib import Path
@@ -168,12 +166,11 @@ def test_resumed_training_is_bit_identical():
     assert train(True) == train(False)
 
 
-def test_a_checkpoint_loads_where_the_package_is_not_installed():
+def test_a_checkpoint_loads_where_the_package_is_not_installed(run_script):
     save(ForgottenEncoder(), GradGuard())
-    script = f"""
+    script = """
 import sys
 sys.modules["lightning_gradguard"] = None
-sys.path.insert(0, {str(Path(__file__).parent)!r})
 from kit import *
 L.fabric.utilities.registry.entry_points = lambda group: []
 ForgottenEncoder.load_from_checkpoint("saved.ckpt")
@@ -181,7 +178,8 @@ trainer = L.Trainer(**QUIET, max_steps=65)
 trainer.fit(ForgottenEncoder(), classification(), ckpt_path="saved.ckpt")
 print(trainer.global_step)
 """
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=200)
+    Path("resume.py").write_text(script)
+    result = run_script("resume.py", path=[Path(__file__).parent])
     assert result.stdout.split()[-1:] == ["65"], result.stderr
 
 

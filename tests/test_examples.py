@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from pathlib import Path
 from typing import get_args
 
@@ -53,9 +51,8 @@ def test_the_strict_config_replaces_the_examples_own_guard():
     assert only(raised.value.findings).code == "stale-weights"
 
 
-def test_the_script_prints_its_finding_once():
-    command = [sys.executable, digits.__file__, "fit", "--model.bug=forgotten_head", "--trainer.max_epochs=1"]
-    process = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
+def test_the_script_prints_its_finding_once(run_script):
+    process = run_script(digits.__file__, "fit", "--model.bug=forgotten_head", "--trainer.max_epochs=1")
     assert process.returncode == 0, process.stderr
     assert (process.stdout + process.stderr).count("error[stale-weights]") == 1
 

@@ -1,5 +1,4 @@
 import ast
-import os
 import re
 import subprocess
 import sys
@@ -25,10 +24,9 @@ print(only(alerts(guard)).code)
 """
 
 
-def python(*arguments, **options):
-    process = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
+def python(*arguments):
+    process = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
-    return process.stdout
 
 
 def normalized(distribution):
@@ -50,9 +48,11 @@ def test_the_wheel_holds_the_typed_package_and_nothing_else(installed):
     assert (installed / PACKAGE / "py.typed").is_file()
 
 
-def test_the_wheel_diagnoses_a_run_outside_the_checkout(installed):
-    search_path = os.pathsep.join([str(installed), str(ROOT / "tests")])
-    origin, code = python("-c", USERS_SCRIPT, env={**os.environ, "PYTHONPATH": search_path}).splitlines()[-2:]
+def test_the_wheel_diagnoses_a_run_outside_the_checkout(installed, run_script):
+    Path("train.py").write_text(USERS_SCRIPT)
+    process = run_script("train.py", path=[installed, ROOT / "tests"])
+    assert process.returncode == 0, process.stderr
+    origin, code = process.stdout.splitlines()[-2:]
     assert Path(origin).is_relative_to(installed)
     assert code == "stale-weights"
 
@@ -94,9 +94,9 @@ print(sorted(name for name in sys.modules if name.startswith("lightning_gradguar
 
 
 @pytest.mark.parametrize(("package", "value"), [("lightning", "1"), ("pytorch_lightning", "True"), ("lightning", "")])
-def test_the_variable_adds_a_guard_to_a_script_that_has_none(installed, package, value):
+def test_the_variable_adds_a_guard_to_a_script_that_has_none(installed, package, value, run_script):
     Path("train.py").write_text(UNEDITED.format(package=package))
-    environment = {**os.environ, "PYTHONPATH": str(installed), "GRADGUARD": value}
-    process = subprocess.run([sys.executable, "train.py"], capture_output=True, text=True, env=environment, check=True)
+    process = run_script("train.py", path=[installed], GRADGUARD=value)
+    assert process.returncode == 0, process.stderr
     assert process.stderr.count("error[no-gradient]") == bool(value)
     assert value or process.stdout.splitlines()[-1] == str([PACKAGE, f"{PACKAGE}.entry_point"])

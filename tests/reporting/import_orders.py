@@ -1,18 +1,14 @@
-"""A program that imports the Lightning packages and GradGuard in several orders, each in a fork of its own."""
+"""A program that imports the Lightning packages and GradGuard in the order of its arguments, and uses them."""
 
 import importlib
 import json
 import logging
-import os
 import pickle
 import sys
-import traceback
 import warnings
 from pathlib import Path
 
 import torch
-import torch._dynamo  # slow, and so before the forks
-import torchmetrics  # noqa: F401
 from lightning_utilities.core import rank_zero
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
@@ -77,12 +73,5 @@ def outcome(order):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
-    orders, sys.argv[1:] = sys.argv[1:], []
-    for order in orders:
-        if not os.fork():
-            try:
-                Path(f"{order}.json").write_text(json.dumps(outcome(order.split(","))))
-            except BaseException:
-                traceback.print_exc()
-            os._exit(0)
-        os.wait()
+    order, sys.argv[1:] = sys.argv[1:], []
+    Path("outcome.json").write_text(json.dumps(outcome(order)))

@@ -1,5 +1,3 @@
-import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -66,9 +64,9 @@ fit(Model(), GradGuard(), stopping, devices=2, strategy="ddp_fork", logger=logge
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
-def test_every_rank_has_the_count_and_one_writes_the_report():
+def test_every_rank_has_the_count_and_one_writes_the_report(run_script):
     Path("train.py").write_text(TWO_RANKS)
-    path = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
-    subprocess.run([sys.executable, "train.py"], check=True, env={**os.environ, "PYTHONPATH": path})
+    process = run_script("train.py", path=[Path(__file__).parents[1]])
+    assert process.returncode == 0, process.stderr
     assert [Path(f"rank{rank}").read_text() for rank in (0, 1)] == ["1.0", "1.0"]
     assert "stale-weights" in Path("logs/run/gradguard.json").read_text()

@@ -3,8 +3,6 @@ import logging
 import os
 import re
 import signal
-import subprocess
-import sys
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
@@ -132,11 +130,9 @@ print("went on")
 
 @pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "sigterm"])
-def test_the_summary_follows_a_signal(number):
+def test_the_summary_follows_a_signal(number, run_script):
     Path("train.py").write_text(INTERRUPTED)
-    path = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
-    command = [sys.executable, "train.py", str(int(number))]
-    process = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "PYTHONPATH": path})
+    process = run_script("train.py", int(number), path=[Path(__file__).parents[1]])
     text = process.stdout + process.stderr
     assert (text.count(HEADLINE), text.count("GradGuard: 1 error after 56 batches")) == (1, 1), text
     assert "went on" not in text

@@ -5,13 +5,13 @@ import inspect
 import io
 import os
 import pickle
-import subprocess
 import sys
 import textwrap
 import threading
 import traceback
 import warnings
 from contextlib import nullcontext, suppress
+from pathlib import Path
 
 import lightning as L
 import pytest
@@ -51,10 +51,9 @@ def traced(function, *args, **kwargs):
     return result
 
 
-def run_python(tmp_path, program):
-    script = tmp_path / "program.py"
-    script.write_text(textwrap.dedent(program))
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=False)
+def output_of(program, run_script):
+    Path("program.py").write_text(textwrap.dedent(program))
+    done = run_script("program.py")
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -423,7 +422,7 @@ def test_reading_source_neither_warns_nor_touches_the_filters(tmp_path, monkeypa
 # Size
 
 
-def test_a_very_deep_graph_is_walked_traced_and_freed_on_a_small_stack(tmp_path):
+def test_a_very_deep_graph_is_walked_traced_and_freed_on_a_small_stack(run_script):
     program = """
         import threading
         import torch
@@ -446,7 +445,7 @@ def test_a_very_deep_graph_is_walked_traced_and_freed_on_a_small_stack(tmp_path)
         thread.start()
         thread.join()
     """
-    assert run_python(tmp_path, program).split() == [str(MAX_NODES), "no-gradient", "True"]
+    assert output_of(program, run_script).split() == [str(MAX_NODES), "no-gradient", "True"]
 
 
 def test_a_short_walk_leaves_nothing_on_the_graph():
@@ -505,7 +504,7 @@ def test_the_work_of_explaining_grows_with_the_trace_and_no_faster(loss):
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/clear_refs"), reason="reads the peak memory from Linux")
-def test_a_deep_trace_copies_no_large_tensor(tmp_path):
+def test_a_deep_trace_copies_no_large_tensor(run_script):
     program = """
         import torch
         from torch.nn import functional as F
@@ -529,7 +528,7 @@ def test_a_deep_trace_copies_no_large_tensor(tmp_path):
         recorder = Recorder(layer, dict(layer.named_parameters()), (x, y), step=0, deep=True)
         print(-peak(step) + peak(traced_step), sum(value.fit is not None for value in recorder.trace.values))
     """
-    megabytes, measured = map(int, run_python(tmp_path, program).split())
+    megabytes, measured = map(int, output_of(program, run_script).split())
     assert measured == 1
     assert megabytes < 30  # the logits take 60
 
