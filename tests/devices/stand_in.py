@@ -5,11 +5,11 @@ time that the host has to wait for it, and after one bad index it refuses all wo
 takes for the machine's accelerator, so it belongs in a process of its own.
 """
 
-from contextlib import ExitStack
+from contextlib import contextmanager, nullcontext
+from functools import cache
 
 import torch
 from torch.utils import backend_registration
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 NAME = "standin"
@@ -57,24 +57,47 @@ def _alias(tensor, of):
     return tensor
 
 
+def _mapped(function, kinds, value):
+    """As torch's `tree_map_only`, which takes longer than the kernels."""
+    if isinstance(value, list | tuple):
+        return type(value)([_mapped(function, kinds, each) for each in value])
+    return function(value) if isinstance(value, kinds) else value
+
+
+@cache
+def _tensor_slots(operator):
+    return [str(slot.type) == "Tensor" for slot in operator._schema.arguments]
+
+
+@contextmanager
+def _own_generator():
+    with torch.random.fork_rng(devices=[], device_type="cpu"):
+        torch.set_rng_state(backend.get_rng_state())
+        try:
+            yield
+        finally:
+            backend.set_rng_state(torch.get_rng_state())
+
+
 class _Launch:
     """One operation, with its arguments as the CPU's kernel needs them."""
 
     def __init__(self, operator, args, kwargs):
-        self.operator, self.originals = operator, {}
-        args, self.kwargs = tree_map_only((torch.Tensor, torch.device), self._to_host, (args, kwargs))
+        self.operator, self.tensors, self.originals = operator, [], {}
+        args, values = _mapped(self._to_host, (torch.Tensor, torch.device), (args, list(kwargs.values())))
+        self.kwargs = dict(zip(kwargs, values, strict=True))
         # The dispatcher hands a wrapped number to Python as a number.
         self.args = [
             torch.scalar_tensor(value, dtype=torch.result_type(value, value), device="cpu")
-            if str(slot.type) == "Tensor" and isinstance(value, int | float)
+            if takes_tensor and isinstance(value, int | float)
             else value
-            for value, slot in zip(args, operator._schema.arguments, strict=False)
+            for value, takes_tensor in zip(args, _tensor_slots(operator), strict=False)
         ]
 
     def _to_host(self, value):
         if isinstance(value, torch.device):
             return torch.device("cpu")
-        twin = value
+        self.tensors.append(twin := value)
         if not value.is_cpu:
             memory = vars(value.untyped_storage()).get("owner", torch.UntypedStorage())
             twin = torch.empty((), dtype=value.dtype, device="cpu")
@@ -89,13 +112,9 @@ class _Launch:
         return original if original.is_cpu or original.shape == result.shape else _alias(original, result)
 
     def run(self):
-        with ExitStack() as stack:
-            if torch.Tag.nondeterministic_seeded in self.operator.tags:
-                stack.enter_context(torch.random.fork_rng(devices=[], device_type="cpu"))
-                torch.set_rng_state(backend.get_rng_state())
-                stack.callback(lambda: backend.set_rng_state(torch.get_rng_state()))
+        with _own_generator() if torch.Tag.nondeterministic_seeded in self.operator.tags else nullcontext():
             try:
-                return tree_map_only(torch.Tensor, self._to_device, self.operator(*self.args, **self.kwargs))
+                return _mapped(self._to_device, torch.Tensor, self.operator(*self.args, **self.kwargs))
             except (RuntimeError, IndexError) as error:
                 backend.asserted |= any(words in str(error) for words in _CHECKED_IN_THE_KERNEL)
                 raise
@@ -115,15 +134,16 @@ def _dispatch(operator, *args, **kwargs):
             return operator.redispatch(_ON_HOST, *args, **kwargs)
         if backend.asserted:
             raise RuntimeError("an assert in a kernel has failed")
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            launch = _Launch(operator, args, kwargs)
         may_mix = operator is aten.copy_.default or operator.overloadpacket in _INDEXING
-        if not may_mix and any(tensor.is_cpu and tensor.ndim for tensor in tensors):
+        if not may_mix and any(tensor.is_cpu and tensor.ndim for tensor in launch.tensors):
             raise RuntimeError(f"`{operator}` is given tensors on two devices")
-        backend.waits += _makes_host_wait(operator, tensors)
+        backend.waits += _makes_host_wait(operator, launch.tensors)
         if backend.capturing:
             backend.captured.append(operator)
         with torch._C._AutoDispatchBelowADInplaceOrView():
-            return _Launch(operator, args, kwargs).run()
+            return launch.run()
 
 
 _fallback, _kernels = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
