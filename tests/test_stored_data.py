@@ -112,7 +112,8 @@ def test_it_has_its_settings():
 @pytest.mark.parametrize("name", ["default", "configured", "alone", "unused"])
 def test_it_trains_and_pickles_again(name):
     guard = copy.deepcopy(stored_guards()[name])
-    trainer = fit(ForgottenEncoder(), guard)
+    # Small batches, since one of the guards compares whole Jacobians.
+    trainer = fit(ForgottenEncoder(), guard, data=classification(rows=120, batch_size=4))
     assert only(alerts(pickle.loads(pickle.dumps(guard)))).code == "stale-weights"
     assert (trainer.global_step < 60) == (name == "unused")
 

@@ -27,9 +27,9 @@ class Counting(TorchFunctionMode, L.Callback):
         self.steps.append(Counter())
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        if self.steps:
-            name = getattr(func, "__name__", "")
-            self.steps[-1].update({"reads": name in READS, "passes": name in PASSES})
+        name = getattr(func, "__name__", "")
+        if self.steps and (name in READS or name in PASSES):
+            self.steps[-1]["reads" if name in READS else "passes"] += 1
         return func(*args, **(kwargs or {}))
 
 
