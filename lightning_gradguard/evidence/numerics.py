@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -25,7 +24,6 @@ FROZEN = -2.0
 """In place of a norm: the parameter requires no gradient, or has one that cannot be read. No rule judges it."""
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_IS_CPU = attrgetter("is_cpu")
 _ORDINARY = frozenset({torch.float32, torch.float64, torch.float16, torch.bfloat16})
 
 
@@ -228,9 +226,7 @@ def _rescaled_norms(tensors: Sequence[Tensor]) -> list[float]:
 
 
 def _to_list(scalars: Sequence[Tensor]) -> list[float]:
-    if all(map(_IS_CPU, scalars)):  # with no device to wait for, joining them would only add work
-        return list(map(Tensor.item, scalars))
-    return stacked(scalars).tolist()
+    return stacked(scalars).tolist() if scalars else []
 
 
 def _joined(join: Callable[[tuple[Tensor, ...]], Tensor], tensors: Sequence[Tensor]) -> Tensor:

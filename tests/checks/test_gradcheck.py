@@ -254,6 +254,19 @@ def test_the_other_submodules_take_turns_the_users_own_first_and_then_the_smalle
     assert check.results == [(2 * turn + 1, name, "passed") for turn, name in enumerate(names)]
 
 
+def test_of_a_library_the_smallest_part_comes_first_unless_the_user_has_replaced_a_forward():
+    from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP, LlamaRMSNorm
+
+    def first_probed(replaced):
+        model, config = Classifier(), LlamaConfig(hidden_size=16, intermediate_size=8, num_attention_heads=2)
+        model.encoder.extend([mlp := LlamaMLP(config), LlamaRMSNorm(16)])
+        if replaced:
+            mlp.forward = lambda x: x + LlamaMLP.forward(mlp, x)
+        return type(model.get_submodule(only(watch(GradCheck(), model, steps=8).probes).subject))
+
+    assert (first_probed(replaced=False), first_probed(replaced=True)) == (LlamaRMSNorm, LlamaMLP)
+
+
 def test_a_large_submodule_is_passed_over_with_the_reason():
     check = watch(GradCheck(every_n_steps=2, max_routine_elements=100), Classifier(), steps=8)
     assert {result.subject for result in check.probes} == {"encoder", "encoder.0", "encoder.1", "head"}
