@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from lightning_gradguard.evidence.model import Model
 from lightning_gradguard.evidence.optimizers import Optimizers, OptimizerState, Rate
-from lightning_gradguard.source.conditions import accumulates
+from lightning_gradguard.source.conditions import longest_accumulation
 
 _AFTER_WARM_UP = 40
 _AFTER_JUMP = 120
@@ -19,7 +19,8 @@ def warming_up(optimizers: Optimizers) -> bool:
         if crawls(optimizer, rate):
             continue
         jumped = rate.rising and rate.value > 3 * rate.recent[-2]
-        if rate.rising and optimizers.step - rate.since < (_AFTER_JUMP if jumped else _AFTER_WARM_UP):
+        lasts = max(_AFTER_JUMP if jumped else _AFTER_WARM_UP, optimizer.gap + 1)
+        if rate.rising and optimizers.step - rate.since < lasts:
             return True
         early = rate.rising or optimizer.scheduler_steps == 0
         if optimizer.scheduler_per_epoch and early and rate.value < 0.99 * rate.configured:
@@ -51,11 +52,11 @@ def decayed_as_planned(rate: Rate, planned_steps: int | None) -> bool:
     return last <= 3 * (before - last) or last < rate.peak / 100 or now > last / 1000
 
 
-def too_few_updates(optimizers: Optimizers, model: Model) -> str:
-    """Why the loss has had no time to fall, if so. Where the user's code accumulates, a step is only a batch."""
-    updates = optimizers.updates
-    if not model.manual or not len(optimizers) or updates >= _ENOUGH_UPDATES or 2 * updates > optimizers.step:
+def too_few_updates(optimizers: Optimizers, model: Model, enough: int = _ENOUGH_UPDATES) -> str:
+    """Why the updates have had no time to show, if so. Where the user's code accumulates, a step is only a batch."""
+    updates, batches = optimizers.updates, optimizers.batches
+    if not model.manual or not len(optimizers) or updates >= enough or 2 * updates >= batches:
         return ""
-    if not updates and not accumulates(model.training):
+    if not updates and longest_accumulation(model.training) < batches:
         return ""
-    return f"the weights have been updated only {updates} time{'s' * (updates != 1)} in {optimizers.step + 1} batches"
+    return f"the weights have been updated only {updates} time{'s' * (updates != 1)} in the last {batches} batches"

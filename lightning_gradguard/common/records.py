@@ -12,7 +12,7 @@ Kind = TypeVar("Kind", bound=type)
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 def record(kind: Kind) -> Kind:
-    """Like ``dataclass(frozen=True)``, which compiles six methods for each class. These share all but ``__init__``."""
+    """A dataclass whose fields are set once. ``frozen=True`` compiles six methods for each class; this, one."""
     for name, method in {"__setattr__": _setattr, "__eq__": _eq, "__hash__": _hash, "__repr__": _repr}.items():
         if name not in vars(kind):
             setattr(kind, name, method)

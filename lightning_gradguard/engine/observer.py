@@ -135,8 +135,8 @@ class Observer:
             attempt(
                 "optimizers", readers.optimizers.stepped, optimizer, self._planner.step, self._passes, bool(inspected)
             )
-            if readers.leftovers is not None and readers.leftovers.follows(self._planner.batches):
-                attempt("leftovers", readers.leftovers.stepped, tensors_of(optimizer))
+            if readers.leftovers is not None:
+                attempt("leftovers", readers.leftovers.stepped, optimizer)
             if readers.passes is not None and self._planner.follows_passes:
                 attempt("passes", readers.passes.stepped, optimizer, readers.table)
 
@@ -223,7 +223,7 @@ class Observer:
         if planner.batches == 1 and (norms.each == 0).any():  # weights that start at zero hide a fault at first
             planner.allowance.second_look = math.inf
         elif planner.batches == 1 and len(readers.model.classes) <= _FEW_MODULES:
-            planner.allowance.second_look = _QUICK_ROUND
+            planner.allowance.second_look = max(planner.allowance.second_look, _QUICK_ROUND)
         if readers.histograms is not None and (
             (planner.has_due_task and planner.take("histograms")) or self._histograms_at == planner.step
         ):

@@ -169,7 +169,9 @@ class Readers:
         planner, attempt, table = self.planner, self.failures.attempt, self.table
         self.gradients.keep_row(planner.step, planner.span)
         losses = attempt("losses", self.losses.take)
-        optimizers = attempt("optimizers", self.optimizers.take, planner.step, table, self.host.schedulers())
+        optimizers = attempt(
+            "optimizers", self.optimizers.take, planner.step, planner.batches, table, self.host.schedulers()
+        )
         records: list[object] = [self.model, losses, optimizers]
         # One wait for both.
         unread = [each for reader in (*self._looks.values(), self.batches) if reader for each in reader.pending]

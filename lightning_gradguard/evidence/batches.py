@@ -138,7 +138,7 @@ def describe_loader(loader: object, overfits: bool) -> Loader:
 
 
 def _summary(tensor: Tensor) -> Tensor:
-    """Whether the first row's elements differ, the rows' sums, and three rows; then numbers to tell it from another."""
+    """Three flags, set if the first row varies, the rows' sums do, or sampled rows differ; then some of its numbers."""
     sums, first = tensor.sum(tuple(range(1, tensor.ndim)), dtype=torch.float32), tensor[0]
     middle, last, elements = len(tensor) // 2, len(tensor) - 1, first.flatten()
     # Rows with equal sums may still differ, as one-hot ones do.

@@ -110,7 +110,7 @@ class GradientReader:
         if thorough or self._underflows:
             self._underflows = correct_underflows(table.tensors, norms)
         self.loss_scale = None if loss_scale is None else norms.scale
-        self.row = norms.each if self.row is None else np.maximum(self.row, norms.each, out=self.row)
+        self.row = norms.each.copy() if self.row is None else np.maximum(self.row, norms.each, out=self.row)
         for index in norms.unreadable:
             self.unreadable[table.names[index]] = None
         return norms

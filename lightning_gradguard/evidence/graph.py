@@ -110,14 +110,14 @@ class LossGraph:
         return self.operations[0]
 
     @cached_property
-    def digest(self) -> int:
-        """Equal for graphs of the same form, as those of most batches are."""
+    def form(self) -> tuple[object, ...]:
+        """Equal for graphs of the same operations, shapes and edges, as those of most batches are."""
         place: dict[Operation | None, int] = {operation: at for at, operation in enumerate(self.operations)}
         forms = (
             (each.name, each.shape, each.dims, *map(place.get, each.inputs), *each.later_results.items())
             for each in self.operations
         )
-        return hash((tuple(self.samples), *forms))
+        return tuple(self.samples), *forms
 
     @cached_property
     def terms(self) -> Terms:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_gradguard.common.devices import is_capturing
 from lightning_gradguard.common.records import record
 from lightning_gradguard.evidence.numerics import fetch, if_readable, stored_values
+from lightning_gradguard.evidence.optimizers import tensors_of
 from lightning_gradguard.evidence.parameters import Floats, ParameterTable
 from lightning_gradguard.source.frames import Stack, current_stack
 
@@ -80,12 +81,7 @@ class LeftoverReader:
         self._watched: dict[int, _Watched] = {}
         self._unread: list[tuple[_Watched, list[Tensor], Stack]] = []
         self.persisting = False
-        self._steps = self._last_batch = 0
-
-    def follows(self, batch: int) -> bool:
-        """Whether it is to be told of a step in this batch. Two in a row show a tensor that persists."""
-        self._steps, self._last_batch = self._steps + (batch != self._last_batch), batch
-        return self.persisting or self._steps < _FIRST_STEPS or self._steps % _INTERVAL < 2
+        self._steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 
     def begin_batch(self, cleanup: ExitStack) -> None:
         self._count()
@@ -95,9 +91,13 @@ class LeftoverReader:
                 cleanup.callback(watched.parameter.register_hook(watched.look).remove)
                 cleanup.callback(watched.parameter.register_post_accumulate_grad_hook(watched.confirm).remove)
 
-    def stepped(self, parameters: Sequence[Tensor]) -> None:
+    def stepped(self, optimizer: Optimizer) -> None:
+        steps = self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
+        # Two steps in a row show a tensor that persists.
+        if not self.persisting and steps > _FIRST_STEPS and steps % _INTERVAL > 1:
+            return
         looked_at = []
-        for parameter in parameters:
+        for parameter in tensors_of(optimizer):
             gradient, watched = parameter.grad, self._watched.get(id(parameter))
             if gradient is None:
                 self._watched.pop(id(parameter), None)

@@ -74,7 +74,7 @@ class MixingReader(RoundReader):
         self._obstacle = self._why_not_watchable() or why_calls_are_unseen()
         self._obstacle = self._obstacle or "the batch has no axis of several samples" * (not self._counts)
         if self._postponed and not self._obstacle:
-            self._obstacle = f"a model of over {_MANY_MODULES} modules is first tried in its 101st batch"
+            self._obstacle = f"a model of over {_MANY_MODULES} modules is left for the second round"
         if not self._obstacle:
             modules = watchable(modules_of(self._module)).items()
             # Without a module that may not be copied, its parts are the outermost.

@@ -112,6 +112,11 @@ class OptimizerState:
     before_pass: bool = False
     used_rates: Mapping[int, Sequence[float]] = field(default_factory=dict)
 
+    @property
+    def gap(self) -> int:
+        """How far apart its last two steps were, or 0."""
+        return 0 if self.last_step is None or self.step_before is None else self.last_step - self.step_before
+
 
 @record
 class Optimizers:
@@ -120,14 +125,16 @@ class Optimizers:
     Attributes:
         step: The last step of the window.
         passes: The most backward passes that one of its batches had.
-        updates: In how many batches of the run any of them has been seen to step.
+        batches: How many there have been since this fit began.
+        updates: In how many of those any optimizer has been seen to step.
     """
 
     step: int
     parameters: Parameters
     states: Sequence[OptimizerState]
     passes: int = 1
-    updates: float = math.inf
+    batches: int = 0
+    updates: int = 0
 
     def __iter__(self) -> Iterator[OptimizerState]:
         return iter(self.states)
@@ -197,11 +204,11 @@ class OptimizerReader:
             ]
         history.used_rates[step] = history.used
 
-    def take(self, step: int, table: ParameterTable, schedulers: Schedulers) -> Optimizers:
+    def take(self, step: int, batches: int, table: ParameterTable, schedulers: Schedulers) -> Optimizers:
         optimizers = dict.fromkeys([*self.managed, *self._histories])
         states = [self._state(optimizer, step, table, schedulers) for optimizer in optimizers]
         passes, self.passes, self.lasting = self.passes, 0, self._histories.copy()
-        return Optimizers(step, table.parameters, states, passes, self._updates)
+        return Optimizers(step, table.parameters, states, passes, batches, self._updates)
 
     def awaiting_hooks(self, table: ParameterTable) -> Mask:
         """The parameters whose optimizer steps in a gradient hook. Until that has run, the optimizer is unknown."""

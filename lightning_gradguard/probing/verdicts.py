@@ -24,8 +24,8 @@ from lightning_gradguard.source.locate import locate_function, locate_stack
 
 # Further wrong gradients add time, and nothing to the diagnosis.
 _WRONG_GRADIENTS_NAMED = 3
-# With more than these, comparing each takes hundreds of forwards, so the innocent causes come first.
-# They also do for a module that nobody has asked about.
+# With more than these, comparing each takes hundreds of forwards, so the innocent causes are tried first, as they are
+# in any routine probe.
 _FEW_VARIABLES = 8
 
 

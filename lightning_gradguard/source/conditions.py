@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 import re
 from types import CodeType
 
@@ -12,7 +13,8 @@ from lightning_gradguard.source.search import functions_of
 from lightning_gradguard.source.syntax import expression_at, nodes_of
 
 _STEPS = re.compile(r"(?<!sched)(?<!scheduler)(?<!sch)\.step\(")
-_ACCUMULATION = re.compile("%|accum|micro", re.I)
+_UPDATES = re.compile(r"(opt|scaler)[\w.()\[\]]*\.step\(|\.step\(.*\.zero_grad\(", re.I | re.S)
+_MICRO_BATCHES = re.compile("accum|micro", re.I)
 _COUNTER = re.compile("global_step|current_epoch")
 _CLOCK = re.compile(r"(?<![a-z])(epoch|step|it|iter|iteration|(n|num)_(steps|iters|updates))(?![a-z])")
 
@@ -50,17 +52,28 @@ def steps_in_phases(kind: type) -> bool:
     )
 
 
-def accumulates(kind: type) -> bool:
-    """Whether a method steps an optimizer only on every so many batches, or after a loop over micro-batches."""
-    now_and_then = (branch for _, branch in nodes_in(kind, ast.If) if _ACCUMULATION.search(ast.unparse(branch.test)))
-    if any(_STEPS.search(ast.unparse(branch)) for branch in now_and_then):
-        return True
-    return any(
-        _ACCUMULATION.search(ast.unparse(loop.target) + ast.unparse(loop.iter))
-        and "backward(" in ast.unparse(loop)
-        and _steps_after(code, loop)
-        for code, loop in nodes_in(kind, ast.For)
-    )
+def longest_accumulation(kind: type) -> float:
+    """Over how many batches a method of the class may accumulate: 0 if it does not, infinite if a variable says."""
+    counts = [_period(branch.test) for _, branch in nodes_in(kind, ast.If) if _UPDATES.search(ast.unparse(branch))]
+    for code, loop in nodes_in(kind, ast.For):
+        is_named = _MICRO_BATCHES.search(ast.unparse(loop.target) + ast.unparse(loop.iter))
+        if is_named and "backward(" in ast.unparse(loop) and _steps_after(code, loop):
+            counts.append(math.inf)
+    return max(counts, default=0)
+
+
+def _period(test: ast.expr) -> float:
+    """After how many batches a test such as ``(index + 1) % 4 == 0`` or ``count >= limit`` holds; 0 for any other."""
+    if isinstance(test, ast.BoolOp):
+        return max(map(_period, test.values))
+    value, limit = test.operand if isinstance(test, ast.UnaryOp) else None, None
+    if isinstance(test, ast.Compare):
+        value, limit = test.left, test.comparators[0] if isinstance(test.ops[0], ast.Eq | ast.GtE) else None
+    if isinstance(value, ast.BinOp):
+        limit = value.right if isinstance(value.op, ast.Mod) else None
+    if isinstance(limit, ast.Constant):
+        return limit.value if type(limit.value) is int else 0
+    return 0 if limit is None else math.inf
 
 
 def scheduler_steps_in(kind: type) -> list[bool]:

@@ -403,6 +403,6 @@ def test_a_model_of_thousands_of_modules_is_first_copied_in_its_101st_batch():
 
     healthy = model()
     del healthy.encoder[-1]
-    assert "first tried in its 101st batch" in str(status_of(watch(BatchMixing(), healthy, steps=20)))
+    assert "left for the second round" in str(status_of(watch(BatchMixing(), healthy, steps=20)))
     assert status_of(watch(BatchMixing(), healthy, steps=110)).outcome == "passed"
     assert only(watch(BatchMixing(), model(), steps=110).findings).code == "batch-mixing"

@@ -294,15 +294,17 @@ def test_a_script_without_functions_gets_its_lines_and_imports_no_lightning():
     assert (lines, process.stdout) == (["train.py:6:", "train.py:11:"], "False\n"), process.stderr
 
 
-@pytest.mark.parametrize("accumulation", [1, 11])
-def test_a_gradient_that_is_no_longer_cleared_is_found_late_in_the_run(accumulation):
-    model, guard = Net(), GradGuard()
-    optimizer, (x, y) = torch.optim.Adam(model.parameters(), 1e-3), next(batches())
+@pytest.mark.parametrize("period", [1, 11])
+def test_a_gradient_that_is_no_longer_cleared_is_found_late_in_the_run(period):
+    model, guard, (x, y) = Net(), GradGuard(), next(batches())
+    often, seldom = (torch.optim.Adam(part.parameters(), 1e-3) for part in (model.encoder, model.head))
     with guard.watch(model):
-        for index in range(200 * accumulation):
+        for index in range(400):
             F.cross_entropy(model(x), y).backward()
-            if (index + 6) % accumulation == 0:
-                optimizer.step()
-                if index < 160 * accumulation:
-                    optimizer.zero_grad()
+            often.step()
+            often.zero_grad()
+            if (index + 6) % period == 0:
+                seldom.step()
+                if index < 200:
+                    seldom.zero_grad()
     assert only(alerts(guard)).code == "uncleared-gradient"

@@ -247,10 +247,59 @@ def inner_loop(optimizer, loss, count):
         optimizer.zero_grad()
 
 
+def also_at_first(optimizer, loss, count):
+    for index in range(2 * count):
+        (loss() / count).backward()
+        if index % count == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def by_a_counter(optimizer, loss, count):
+    pending = 0
+    for _ in range(2 * count):
+        (loss() / count).backward()
+        if (pending := pending + 1) >= count:
+            pending = optimizer.step() or 0
+            optimizer.zero_grad()
+
+
+def warm_up_from_zero(optimizer, loss, count):
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(step / 100, 1))
+    for index in range(1, 321):
+        (loss() / count).backward()
+        if index % count == 0:
+            optimizer.step()
+            schedule.step()
+            optimizer.zero_grad()
+
+
 def step_after_the_loop(optimizer, loss, count):
     for _ in range(count):
         loss().backward()
     optimizer.step()
+
+
+def brackets_forgotten(optimizer, loss, count):
+    for index in range(count):
+        loss().backward()
+        if index + 1 % 4 == 0:
+            optimizer.step()
+
+
+def only_a_schedule_steps(optimizer, loss, count):
+    decay = torch.optim.lr_scheduler.StepLR(optimizer, 1000)
+    for index in range(1, count):
+        loss().backward()
+        if index % count == 0:
+            decay.step()
+
+
+def longer_than_the_run(optimizer, loss, count):
+    for index in range(1, count):
+        loss().backward()
+        if index % count == 0:
+            optimizer.step()
 
 
 def accumulated(loop, count):
@@ -268,7 +317,11 @@ def accumulated(loop, count):
 
 
 @pytest.mark.parametrize(
-    ("loop", "count"), [(every_so_many, 160), (inner_loop, 160), (inner_loop, 40), (inner_loop, 80)]
+    ("loop", "count"),
+    [
+        *((loop, 160) for loop in (every_so_many, inner_loop, also_at_first, by_a_counter)),
+        *((loop, count) for loop in (inner_loop, warm_up_from_zero) for count in (16, 40, 80)),
+    ],
 )
 def test_a_long_accumulation_is_given_time(loop, count):
     guard = accumulated(loop, count)
@@ -276,5 +329,10 @@ def test_a_long_accumulation_is_given_time(loop, count):
     assert f"ConstantLoss: skipped (the weights have been updated only {320 // count} times" in str(guard.summary())
 
 
-def test_a_step_outside_the_loop_is_no_accumulation():
-    assert only(alerts(accumulated(step_after_the_loop, 160))).code == "stale-weights"
+@pytest.mark.parametrize(
+    ("loop", "step"),
+    [(step_after_the_loop, 139), (brackets_forgotten, 139), (only_a_schedule_steps, 139), (longer_than_the_run, 158)],
+)
+def test_an_accumulation_without_end_is_reported(loop, step):
+    finding = only(alerts(accumulated(loop, 160)))
+    assert (finding.code, finding.step) == ("stale-weights", step)

@@ -38,13 +38,13 @@ class MixingInTrace(SignRule):
     code = "batch-mixing"
     suspected = "mixing"
     samples: Sequence[int] = unsaved(tuple)
-    last_digest: int | None = unsaved(lambda: None)
+    last_form: tuple[object, ...] = unsaved(tuple)
     last_sign: Hashable = unsaved(frozenset)
 
     @override
     def sign(self, graph: LossGraph, gradients: Gradients, optimizers: Optimizers) -> Hashable:
-        if graph.digest != self.last_digest:
-            self.last_digest, self.last_sign = graph.digest, mixing_sign(graph)
+        if graph.form != self.last_form:
+            self.last_form, self.last_sign = graph.form, mixing_sign(graph)
         if self.last_sign:
             self.samples = graph.samples
         return self.last_sign

@@ -84,9 +84,9 @@ class StuckLoss(Rule):
         ratios = np.zeros(0) if updates is None else updates.ratios[updates.applied > 0]
         if len(ratios) and np.isfinite(ratios).all():
             self.update_ratios = [*self.update_ratios[1 - _REMEMBERED_UPDATES :], median(ratios.tolist())]
-        reason = too_few_updates(optimizers, model) if history.count >= self.patience else ""
-        if reason and not history.keeps_progress(history.level, either_way=bool(losses.monitor)):
-            yield Undecided(reason)
+        if history.count >= self.patience and (reason := too_few_updates(optimizers, model)):
+            if not history.keeps_progress(history.level, either_way=bool(losses.monitor)):
+                yield Undecided(reason)
             return
         yield from self._compare_with_chance(losses, traces, optimizers)
         moving = updates is not None and bool(updates.moved.any()) and warming_up(optimizers)

@@ -69,6 +69,9 @@ class WrongClock(Rule):
             if self.by_hand is None:
                 own = model.training
                 self.by_hand = model.manual or bool(scheduler_steps_in(own)) or overrides(own, "lr_scheduler_step")
+            accumulates = model.manual and 2 * optimizers.updates < optimizers.batches
+            if accumulates and optimizer.scheduler_steps >= optimizers.updates:
+                continue  # it keeps pace with the optimizer, which the plan's count of batches cannot show
             per_epoch = _is_per_epoch(optimizer, optimizers.step + 1, model.plan, self.by_hand)
             short_epochs = (model.plan.per_epoch or _SHORT_EPOCH) < _SHORT_EPOCH
             if per_epoch is None or short_epochs or optimizer.scheduler_frequency != 1:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lightning_gradguard.checks.lines import Lines, Place, at, scheduler_name
-from lightning_gradguard.checks.rates import decayed_as_planned
+from lightning_gradguard.checks.rates import decayed_as_planned, too_few_updates
 from lightning_gradguard.checks.stale_weights.stillness import Stillness
 from lightning_gradguard.evidence.gradients import Gradients
 from lightning_gradguard.evidence.model import Model
@@ -20,13 +20,14 @@ from lightning_gradguard.evidence.updates import Updates
 from lightning_gradguard.findings import Severity
 from lightning_gradguard.signals import Symptom
 from lightning_gradguard.source.calls import sets_rate, statements_in
-from lightning_gradguard.source.conditions import accumulates, runs_for_a_while, steps_in_phases
+from lightning_gradguard.source.conditions import longest_accumulation, runs_for_a_while, steps_in_phases
 from lightning_gradguard.tracing.record import Trace
 
 _REAL_GRADIENT = 1e-3
 # By hand, gradients may well be accumulated over 128 batches.
-# In batches; the second holds if the source shows that it is meant.
-_LONGEST_ACCUMULATION, _LONGEST_WRITTEN_ACCUMULATION = 138, 1100
+_LONGEST_ACCUMULATION = 138
+_LONGEST_WRITTEN_ACCUMULATION = 1100  # if the source shows that it is meant
+_FIRST_UPDATES = 3
 _FIRST_EPOCH = 100
 _REBINDS = re.compile(r"^(\w+) = \1\b.*\.grad\b")
 _RESOLUTION = {"bfloat16": 1e-2, "float16": 1e-3}
@@ -66,6 +67,9 @@ class Reasons:
             yield from self._swapped(optimizer)
             yield from self._stepped_too_soon(optimizer)
         yield from self._erased()
+        # A warm-up from zero moves nothing with its first update.
+        if too_few_updates(self._optimizers, self._model, enough=_FIRST_UPDATES):
+            self._wait_for_more(self._open & ~self._counts.has_moved)
         for optimizer in self._optimizers:
             for indices, rate in optimizer.groups:
                 yield from self._without_rate(optimizer, self._mask(indices), rate)
@@ -200,7 +204,10 @@ class Reasons:
         """The weights are compared before the window's last step, which may be the first after a long accumulation."""
         if optimizer.last_step == self._gradients.step:
             before = -1 if optimizer.step_before is None else optimizer.step_before
-            self._wait(optimizer.members & (before < self._counts.waiting_since), self._counts.waiting.max() + 1)
+            self._wait_for_more(optimizer.members & (before < self._counts.waiting_since))
+
+    def _wait_for_more(self, mask: Mask) -> None:
+        self._wait(mask, self._counts.waiting.max() + 1)
 
     def _never_stepped(self, optimizer: OptimizerState) -> Iterator[Symptom]:
         idle = optimizer.members & self._open & (self._counts.waiting >= self._patience)
@@ -229,8 +236,9 @@ class Reasons:
         # One of several optimizers may be waiting for its phase.
         others_step = any(other.last_step is not None for other in self._optimizers)
         longest = _LONGEST_ACCUMULATION if piling_up else 3 * self._patience * others_step
-        if piling_up and optimizer.last_step is None and accumulates(self._model.training):
-            longest = _LONGEST_WRITTEN_ACCUMULATION
+        if piling_up and self._model.manual and not self._gradients.final:
+            written = min(longest_accumulation(self._model.training), _LONGEST_WRITTEN_ACCUMULATION)
+            longest = max(longest, written, 3 * optimizer.gap)
         if self._model.manual and self._wait(idle, longest):
             return
         place = self._lines.missing_step(optimizer)
