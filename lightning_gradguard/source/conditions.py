@@ -9,7 +9,8 @@ from types import CodeType
 
 from lightning_gradguard.source.calls import nodes_in
 from lightning_gradguard.source.frames import Frame, Stack
-from lightning_gradguard.source.search import functions_of
+from lightning_gradguard.source.loops import RUNNING
+from lightning_gradguard.source.search import functions_of, methods_of
 from lightning_gradguard.source.syntax import expression_at, nodes_of
 
 _STEPS = re.compile(r"(?<!sched)(?<!scheduler)(?<!sch)\.step\(")
@@ -54,11 +55,15 @@ def steps_in_phases(kind: type) -> bool:
 
 def longest_accumulation(kind: type) -> float:
     """Over how many batches a method of the class may accumulate: 0 if it does not, infinite if a variable says."""
-    counts = [_period(branch.test) for _, branch in nodes_in(kind, ast.If) if _UPDATES.search(ast.unparse(branch))]
-    for code, loop in nodes_in(kind, ast.For):
-        is_named = _MICRO_BATCHES.search(ast.unparse(loop.target) + ast.unparse(loop.iter))
-        if is_named and "backward(" in ast.unparse(loop) and _steps_after(code, loop):
-            counts.append(math.inf)
+    # A script may hold other loops than the one that runs.
+    running = [code for code in vars(kind).get(RUNNING, ()) if code.co_name != "<module>"]
+    counts: list[float] = []
+    for code in running if any("backward" in code.co_names for code in running) else methods_of(kind):
+        counts += [_period(branch.test) for branch in nodes_of(code, ast.If) if _UPDATES.search(ast.unparse(branch))]
+        for loop in nodes_of(code, ast.For):
+            is_named = _MICRO_BATCHES.search(ast.unparse(loop.target) + ast.unparse(loop.iter))
+            if is_named and "backward(" in ast.unparse(loop) and _steps_after(code, loop):
+                counts.append(math.inf)
     return max(counts, default=0)
 
 

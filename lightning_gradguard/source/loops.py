@@ -17,6 +17,8 @@ from lightning_gradguard.source.locate import syntax_of
 from lightning_gradguard.source.search import methods_of
 from lightning_gradguard.source.syntax import call_at, called_name, enclosing, expression_at, nodes_of
 
+RUNNING = "running code"
+"""The attribute of a loop's class that has the code of the frames around the training."""
 _EVALUATION = re.compile(
     r"(?<![a-z])(val|valid(at\w+)?|test(ing)?|eval(uat\w+)?|dev_?(loader|set|data|dl)\w*|held_?out)(?![a-z])", re.I
 )
@@ -45,10 +47,11 @@ class _Function:
     def __call__(self) -> None: ...
 
 
-def as_class(codes: Iterable[CodeType], model: type) -> type:
+def as_class(codes: Iterable[CodeType], model: type, running: Iterable[CodeType] = ()) -> type:
     """A class with this code and the model's as its methods, since that is what the searches take."""
     unique = {id(code): code for code in (*codes, *methods_of(model))}
-    return type("Loop", (), {"__module__": "", **{f"_{key}": _Function(code) for key, code in unique.items()}})
+    methods = {f"_{key}": _Function(code) for key, code in unique.items()}
+    return type("Loop", (), {"__module__": "", RUNNING: tuple(running), **methods})
 
 
 def names_evaluation(frame: Frame, with_function: bool) -> bool:

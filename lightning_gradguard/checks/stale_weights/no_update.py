@@ -44,6 +44,8 @@ class NoUpdate(Stillness):
     It is an error if all that one optimizer holds has never moved. **Ignore it** for a part that is held back on
     purpose, though freezing it is cheaper. A schedule that decays to zero as planned is `info`, and so is a layer whose
     gradient is dropped, or whose optimizer rests, until some epoch or step while the others learn.
+    Gradients that your own code piles up are given 138 batches, or three times the last gap between steps; if the
+    source shows an accumulation, the first may take up to 1,100.
 
     ```python
     class Broken(Base):

@@ -238,7 +238,7 @@ class Reasons:
         longest = _LONGEST_ACCUMULATION if piling_up else 3 * self._patience * others_step
         if piling_up and self._model.manual and not self._gradients.final:
             written = min(longest_accumulation(self._model.training), _LONGEST_WRITTEN_ACCUMULATION)
-            longest = max(longest, written, 3 * optimizer.gap)
+            longest = max(longest, 3 * optimizer.gap or written)
         if self._model.manual and self._wait(idle, longest):
             return
         place = self._lines.missing_step(optimizer)

@@ -137,6 +137,7 @@ class LoopHost:
         plan, may_break = variables.plan(frames, feed.length, getattr(feed.loader, "batch_size", None))
         unseen = {} if self.sees_batches else {Batches: "the batches were not seen to come from a `DataLoader`"}
         is_whole = wrapper is not None and len(list(wrapper.parameters())) == len(list(self._model.parameters()))
+        running = [frame.f_code for frame in variables.users(frames)]
         return Setup(
             planned_steps=None if may_break else plan.steps,
             sharded=parallel.has_shards(self._model),
@@ -148,7 +149,7 @@ class LoopHost:
             if is_whole
             else None,
             wrapped=frozenset(map(id, getattr(wrapper, "_module_parameters", ()))),
-            loop=as_class(variables.functions(frames), classes_of(self._model)[""]),
+            loop=as_class(variables.functions(frames), classes_of(self._model)[""], running),
             unseen=_UNSEEN | unseen,
         )
 
