@@ -180,7 +180,7 @@ class Engine:
         self._around(Surroundings.end_validation_batch, outputs)
 
     def end_validation(self) -> None:
-        self._around(Surroundings.end_validation, self._running is not None and self._running[2].lost_at is None)
+        self._around(Surroundings.end_validation, self._running is not None and not self._running[2].explain_validation)
 
     def note_saving(self, checkpoint: Mapping[str, Any]) -> None:
         """Others may yet change it."""

@@ -119,6 +119,11 @@ class Incidents:
         self.pending &= self._planner.accumulating
 
     @property
+    def explain_validation(self) -> bool:
+        """Whether the weights are lost, or the last step's NaN was told of and is likely to strike there too."""
+        return self.lost_at is not None or ("dropped" in self._told and self._history.bad_in_a_row > 0)
+
+    @property
     def _reached(self) -> list[str]:
         return self._readers.table.parameters.select(~np.isfinite(self._norms))
 

@@ -126,6 +126,21 @@ def test_lost_weights_are_the_only_finding():
     assert only(alerts(watch(NonFinite(), Lost(), **OFTEN))).severity == "error"
 
 
+def test_a_nan_that_stops_the_training_is_not_reported_again_from_validation():
+    class Spoilt(Classifier):
+        def loss(self, batch):
+            return super().loss(batch) * (math.nan if self.global_step >= 3 else 1)
+
+        def validation_step(self, batch, index):
+            self.log("val_loss", self.loss(batch))
+
+        def val_dataloader(self):
+            return classification(rows=32)
+
+    finding = only(watch(GradGuard(action="stop"), Spoilt()).findings)
+    assert (finding.code, finding.severity) == ("non-finite", "error")
+
+
 def test_spoilt_running_statistics_are_named():
     model = Validating()
     model.bad_until = 0
