@@ -235,7 +235,7 @@ class Reasons:
         piling_up = bool(np.median(growth) > 2.5)
         # One of several optimizers may be waiting for its phase.
         others_step = any(other.last_step is not None for other in self._optimizers)
-        longest = _LONGEST_ACCUMULATION if piling_up else 3 * self._patience * others_step
+        longest: float = _LONGEST_ACCUMULATION if piling_up else 3 * self._patience * others_step
         if piling_up and self._model.manual and not self._gradients.final:
             written = min(longest_accumulation(self._model.training), _LONGEST_WRITTEN_ACCUMULATION)
             longest = max(longest, 3 * optimizer.gap or written)
