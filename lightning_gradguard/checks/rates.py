@@ -52,10 +52,15 @@ def decayed_as_planned(rate: Rate, planned_steps: int | None) -> bool:
     return last <= 3 * (before - last) or last < rate.peak / 100 or now > last / 1000
 
 
+def accumulates_by_hand(optimizers: Optimizers, model: Model) -> bool:
+    """Whether the user's code has stepped in fewer than half of the batches."""
+    return model.manual and 2 * optimizers.updates < optimizers.batches
+
+
 def too_few_updates(optimizers: Optimizers, model: Model, enough: int = _ENOUGH_UPDATES) -> str:
     """Why the updates have had no time to show, if so. Where the user's code accumulates, a step is only a batch."""
     updates, batches = optimizers.updates, optimizers.batches
-    if not model.manual or not len(optimizers) or updates >= enough or 2 * updates >= batches:
+    if not accumulates_by_hand(optimizers, model) or not len(optimizers) or updates >= enough:
         return ""
     if not updates and longest_accumulation(model.training) < batches:
         return ""

@@ -60,7 +60,7 @@ def _labelled(classes: int, ignored: int, errors: Any, labels: Any) -> tuple[flo
     total = counts.total()
     entropy = -sum(count / total * math.log(count / total) for count in counts.values())
     error = float(errors.sum()) / total if total else math.nan
-    return error, _classification_fit(classes, error, 0, 0, total, entropy, len(counts), -1).chance
+    return error, _chance_among(classes, total, entropy, len(counts))[0]
 
 
 def spread_of(output: Tensor) -> Pending[float | None]:
@@ -131,13 +131,19 @@ def _classification_fit(
     present: float,
     only: float,
 ) -> Fit:
+    chance, description = _chance_among(classes, total, entropy, present)
+    return Fit(error, chance, description, spread, agreement, only_class=None if only < 0 else int(only))
+
+
+def _chance_among(classes: int, total: float, entropy: float, present: float) -> tuple[float, str]:
+    """The loss of the best constant guess, from ``total`` labels of ``present`` classes, and its description."""
     chance, description = math.log(classes), f"chance for {classes} classes (ln {classes} = {math.log(classes):.4g})"
     if total >= _SAMPLES_PER_CLASS * classes:
         # The entropy of a sample is too low by about this much.
         entropy += (present - 1) / (2 * total)
         if entropy < 0.9 * chance:
             chance, description = entropy, f"chance, the entropy of the labels (about {entropy:.2g})"
-    return Fit(error, chance, description, spread, agreement, only_class=None if only < 0 else int(only))
+    return chance, description
 
 
 def _only(guesses: Tensor) -> Tensor:

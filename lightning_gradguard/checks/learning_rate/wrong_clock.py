@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lightning_gradguard.checks.lines import Lines, scheduler_name
+from lightning_gradguard.checks.rates import accumulates_by_hand
 from lightning_gradguard.engine.rule import Rule, Verdict, unsaved
 from lightning_gradguard.evidence.model import Model, Plan
 from lightning_gradguard.evidence.optimizers import Optimizers, OptimizerState
@@ -69,8 +70,7 @@ class WrongClock(Rule):
             if self.by_hand is None:
                 own = model.training
                 self.by_hand = model.manual or bool(scheduler_steps_in(own)) or overrides(own, "lr_scheduler_step")
-            accumulates = model.manual and 2 * optimizers.updates < optimizers.batches
-            if accumulates and optimizer.scheduler_steps >= optimizers.updates:
+            if accumulates_by_hand(optimizers, model) and optimizer.scheduler_steps >= optimizers.updates:
                 continue  # it keeps pace with the optimizer, which the plan's count of batches cannot show
             per_epoch = _is_per_epoch(optimizer, optimizers.step + 1, model.plan, self.by_hand)
             short_epochs = (model.plan.per_epoch or _SHORT_EPOCH) < _SHORT_EPOCH
